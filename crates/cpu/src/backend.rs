@@ -1,0 +1,265 @@
+//! Running a compiled plan, one step at a time.
+
+use std::io;
+
+use monojog_ops::{Backend, Chunk, FloatFormat, Formats, Index, PAGE_TOKENS, PageId, Plan, Value, WeightSource};
+
+use crate::attention::{Attention, Sequence};
+use crate::cache::Cache;
+use crate::level::{Level, with_simd};
+use crate::linear::{self, Affine, Finish};
+use crate::memory::{Region, Scratch};
+use crate::pool::Pool;
+use crate::program::{Instruction, Kernel, Layer, Program, Projection};
+use crate::rows::{ROW_LINES, Rows};
+use crate::rowwise::{self, Norm, Pointwise, Turns, for_each_row};
+use crate::simd::Simd;
+use crate::weights::Weights;
+
+/// How to run a plan.
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    /// The instruction set.
+    pub level: Level,
+    /// From 1 to [`MAX_THREADS`](crate::MAX_THREADS), the caller's included.
+    pub threads: usize,
+    /// The number formats.
+    pub formats: Formats,
+    /// The pages of the KV cache. One takes memory only once it is used.
+    pub pages: usize,
+}
+
+/// Packs the weights of `plan` and prepares its kernels. It fails if `source` does, or for want of memory or threads.
+pub fn compile(plan: &Plan, source: &dyn WeightSource, settings: Settings) -> io::Result<Box<dyn Backend>> {
+    let Formats { weights, activations, cache } = settings.formats;
+    assert!(
+        activations == FloatFormat::F32 || [weights, activations, cache] == [FloatFormat::Bf16; 3],
+        "activations are f32, or bf16 with bf16 weights and cache"
+    );
+    with_simd!(settings.level, simd => {
+        let mut pool = Pool::new(settings.threads)?;
+        Ok(Box::new(Cpu {
+            simd,
+            program: Program::new(plan, activations),
+            weights: Weights::load(simd, &mut pool, plan, source, settings.formats)?,
+            cache: Cache::new(plan, cache, settings.pages)?,
+            activations,
+            buffers: Region::new(0)?,
+            partials: Scratch::default(),
+            pool,
+        }))
+    })
+}
+
+struct Cpu<S> {
+    simd: S,
+    program: Program,
+    weights: Weights,
+    cache: Cache,
+    activations: FloatFormat,
+    buffers: Region,
+    partials: Scratch,
+    pool: Pool,
+}
+
+/// A step's tokens as rows. Those that want an output come first, so that the end of the plan runs on a prefix.
+struct Batch<'a> {
+    sequences: Vec<Sequence<'a>>,
+    tokens: Vec<u32>,
+    positions: Vec<usize>,
+    outputs: usize,
+}
+
+impl<'a> Batch<'a> {
+    fn new(chunks: &[Chunk<'a>]) -> Self {
+        let rows = chunks.iter().map(|chunk| chunk.tokens.len()).sum();
+        let outputs = chunks.iter().map(|chunk| chunk.outputs).sum();
+        let mut batch = Self { sequences: Vec::new(), tokens: vec![0; rows], positions: vec![0; rows], outputs };
+        let (mut wanted, mut unwanted) = (0..outputs, outputs..rows);
+        let mut written: Vec<PageId> = Vec::new();
+        for &chunk in chunks {
+            assert!(
+                !chunk.tokens.is_empty() && chunk.outputs <= chunk.tokens.len(),
+                "a chunk has tokens for its outputs"
+            );
+            written.extend(&chunk.pages[chunk.start / PAGE_TOKENS..chunk.end().div_ceil(PAGE_TOKENS)]);
+            let earlier = unwanted.by_ref().take(chunk.tokens.len() - chunk.outputs);
+            let rows: Vec<usize> = earlier.chain(wanted.by_ref().take(chunk.outputs)).collect();
+            for (index, &row) in rows.iter().enumerate() {
+                (batch.tokens[row], batch.positions[row]) = (chunk.tokens[index], chunk.start + index);
+            }
+            batch.sequences.push(Sequence { chunk, rows });
+        }
+        written.sort_unstable();
+        assert!(written.is_sorted_by(|a, b| a < b), "two chunks write to one page");
+        batch
+    }
+}
+
+impl<S: Simd> Backend for Cpu<S> {
+    fn step(&mut self, chunks: &[Chunk<'_>], output: &mut [f32]) -> io::Result<()> {
+        let (batch, program) = (Batch::new(chunks), &self.program);
+        assert_eq!(output.len(), batch.outputs * program.buffers[program.output.0].width);
+        let lines = program.row_blocks * batch.tokens.len() * ROW_LINES;
+        if self.buffers.lines() < lines {
+            self.buffers = Region::new(lines.next_power_of_two())?;
+        }
+        let mut step = Step {
+            simd: self.simd,
+            pool: &mut self.pool,
+            partials: &mut self.partials,
+            places: Places {
+                program,
+                weights: &self.weights,
+                buffers: &self.buffers,
+                output: output.as_mut_ptr(),
+                rows: batch.tokens.len(),
+            },
+            cache: &self.cache,
+            activations: self.activations,
+            turns: program.ropes.iter().map(|rope| Turns::new(rope, &batch.positions)).collect(),
+            batch: &batch,
+        };
+        for instruction in &program.instructions {
+            // SAFETY: the builder checked the widths, the buffers were sized above, and `Program` places no output
+            // over a value that is still needed.
+            unsafe { step.run(instruction) };
+        }
+        Ok(())
+    }
+
+    fn copy_page(&mut self, from: PageId, to: PageId) {
+        self.cache.copy_page(from, to);
+    }
+}
+
+/// Where values and weights are during one step.
+struct Places<'a> {
+    program: &'a Program,
+    weights: &'a Weights,
+    buffers: &'a Region,
+    output: *mut f32,
+    rows: usize,
+}
+
+impl<'a> Places<'a> {
+    fn rows(&self, value: Value) -> Rows {
+        let buffer = self.program.buffers[value.0];
+        if value == self.program.output {
+            return Rows::plain(self.output, buffer.width);
+        }
+        Rows::blocked(
+            self.buffers.at(buffer.first_block * self.rows * ROW_LINES),
+            buffer.format,
+            self.rows,
+            buffer.width,
+        )
+    }
+
+    fn affine(&self, layer: Layer) -> Affine<'a> {
+        Affine { matrix: self.weights.matrix(layer.weight), bias: layer.bias.map(|bias| self.weights.vector(bias)) }
+    }
+
+    fn projection(&self, projection: &Projection) -> linear::Projection<'a> {
+        let finish = match projection.finish {
+            Finish::Store => Finish::Store,
+            Finish::Activate(activation) => Finish::Activate(activation),
+            Finish::Gate(activation, gate) => Finish::Gate(activation, self.affine(gate)),
+            Finish::Onto(operand) => Finish::Onto(self.rows(operand)),
+        };
+        linear::Projection { layer: self.affine(projection.layer), finish, output: self.rows(projection.output) }
+    }
+
+    fn pointwise(&self, function: Pointwise<Value>) -> Pointwise<Rows> {
+        match function {
+            Pointwise::Copy => Pointwise::Copy,
+            Pointwise::Activate(activation) => Pointwise::Activate(activation),
+            Pointwise::Add(other) => Pointwise::Add(self.rows(other)),
+            Pointwise::Multiply(other) => Pointwise::Multiply(self.rows(other)),
+        }
+    }
+}
+
+struct Step<'a, S> {
+    simd: S,
+    pool: &'a mut Pool,
+    partials: &'a mut Scratch,
+    places: Places<'a>,
+    cache: &'a Cache,
+    activations: FloatFormat,
+    turns: Vec<Turns>,
+    batch: &'a Batch<'a>,
+}
+
+impl<S: Simd> Step<'_, S> {
+    unsafe fn run(&mut self, &Instruction { ref kernel, outputs_only }: &Instruction) {
+        let (simd, batch, places) = (self.simd, self.batch, &self.places);
+        let rows = if outputs_only { batch.outputs } else { batch.tokens.len() };
+        if rows == 0 && !matches!(kernel, Kernel::Attend { .. }) {
+            return;
+        }
+        macro_rules! each_row {
+            ($output:ident, $row:ident => $body:expr) => {{
+                let $output = places.rows($output);
+                for_each_row(
+                    simd,
+                    self.pool,
+                    rows,
+                    $output.width,
+                    #[inline(always)]
+                    |$row| $body,
+                )
+            }};
+        }
+        // SAFETY: as `step` says.
+        unsafe {
+            match *kernel {
+                Kernel::Embed { table, index, output } => {
+                    let table = places.weights.matrix(table);
+                    let entry = |row: usize| match index {
+                        Index::Token => batch.tokens[row] as usize,
+                        Index::Position => batch.positions[row],
+                    };
+                    each_row!(output, row => rowwise::embed(simd, &table, entry(row), &output, row));
+                }
+                Kernel::Sinusoid { output } => {
+                    each_row!(output, row => rowwise::encode_position(simd, batch.positions[row], &output, row));
+                }
+                Kernel::Norm { input, kind, gain, bias, epsilon, output } => {
+                    let (gain, bias) = (places.weights.vector(gain), bias.map(|bias| places.weights.vector(bias)));
+                    let (norm, input) = (Norm { kind, gain, bias, epsilon }, places.rows(input));
+                    each_row!(output, row => rowwise::normalise(simd, &norm, &input, &output, row));
+                }
+                Kernel::Map { input, function, output } => {
+                    let (function, input) = (places.pointwise(function), places.rows(input));
+                    each_row!(output, row => rowwise::map(simd, &function, &input, &output, row));
+                }
+                Kernel::Rotate { input, rope, output } => {
+                    let (turns, input) = (&self.turns[rope], places.rows(input));
+                    each_row!(output, row => rowwise::rotate(simd, turns, &input, &output, row));
+                }
+                Kernel::Project { input, ref projections } => {
+                    let projections: Vec<_> = projections.iter().map(|one| places.projection(one)).collect();
+                    linear::project(simd, self.pool, places.rows(input), rows, &projections);
+                }
+                Kernel::Attend { inputs, layer, heads, scale, output } => {
+                    let [query, key, value] = inputs.map(|input| places.rows(input));
+                    let attention = Attention {
+                        sequences: &batch.sequences,
+                        cache: self.cache,
+                        layer,
+                        heads,
+                        scale,
+                        activations: self.activations,
+                        query,
+                        key,
+                        value,
+                        output: places.rows(output),
+                        outputs_only,
+                    };
+                    attention.run(simd, self.pool, self.partials);
+                }
+            }
+        }
+    }
+}

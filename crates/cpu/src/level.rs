@@ -1,0 +1,119 @@
+//! Choosing the instruction set.
+
+use std::{env, fmt};
+
+use crate::simd::Portable;
+#[cfg(target_arch = "x86_64")]
+use crate::simd::{Avx2, Avx512};
+
+/// An instruction set that this processor has.
+#[derive(Clone, Copy)]
+pub struct Level(pub(crate) Token);
+
+#[derive(Clone, Copy)]
+pub(crate) enum Token {
+    Portable(Portable),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(Avx2),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(Avx512<false>),
+    #[cfg(target_arch = "x86_64")]
+    Avx512Bf16(Avx512<true>),
+}
+
+/// Evaluates `$body` with `$simd` bound to the level's [`Simd`](crate::simd::Simd) value.
+macro_rules! with_simd {
+    ($level:expr, $simd:ident => $body:expr) => {
+        match $level.0 {
+            $crate::level::Token::Portable($simd) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::level::Token::Avx2($simd) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::level::Token::Avx512($simd) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::level::Token::Avx512Bf16($simd) => $body,
+        }
+    };
+}
+pub(crate) use with_simd;
+
+/// The values of `MONOJOG_ISA` for this architecture, each allowing those before it.
+const CAPS: &[&str] = if cfg!(target_arch = "x86_64") {
+    &["portable", "avx2", "avx2-vnni", "avx512", "avx512-bf16"]
+} else {
+    &["portable", "neon"]
+};
+
+/// `MONOJOG_ISA` names no instruction set of this architecture.
+#[derive(Debug, thiserror::Error)]
+#[error("MONOJOG_ISA is {0:?}; on this machine it can be one of: {caps}", caps = CAPS.join(", "))]
+pub struct LevelError(String);
+
+impl Level {
+    /// Every level that this processor has, slowest first.
+    pub fn available() -> Vec<Self> {
+        let tokens = [
+            Some(Token::Portable(Portable)),
+            #[cfg(target_arch = "x86_64")]
+            Avx2::detect().map(Token::Avx2),
+            #[cfg(target_arch = "x86_64")]
+            Avx512::detect().map(Token::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            Avx512::detect().map(Token::Avx512Bf16),
+        ];
+        tokens.into_iter().flatten().map(Self).collect()
+    }
+
+    /// The fastest level that this processor has and that the environment variable `MONOJOG_ISA` allows.
+    pub fn detect() -> Result<Self, LevelError> {
+        Self::capped(&env::var_os("MONOJOG_ISA").unwrap_or_default().to_string_lossy())
+    }
+
+    fn capped(cap: &str) -> Result<Self, LevelError> {
+        let allowed = match CAPS.iter().position(|name| name.eq_ignore_ascii_case(cap)) {
+            Some(last) => &CAPS[..=last],
+            None if cap.is_empty() => CAPS,
+            None => return Err(LevelError(cap.into())),
+        };
+        let best = Self::available().into_iter().rfind(|level| allowed.contains(&level.name()));
+        Ok(best.unwrap_or(Self(Token::Portable(Portable))))
+    }
+
+    /// Its name in `MONOJOG_ISA`.
+    pub fn name(self) -> &'static str {
+        match self.0 {
+            Token::Portable(_) => "portable",
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx2(_) => "avx2",
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx512(_) => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx512Bf16(_) => "avx512-bf16",
+        }
+    }
+
+    /// Whether it multiplies bf16 numbers faster than f32 ones.
+    pub fn has_bf16(self) -> bool {
+        self.name() == "avx512-bf16"
+    }
+}
+
+impl fmt::Debug for Level {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(self.name())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Level;
+
+    #[test]
+    fn a_cap_picks_its_level_and_an_unknown_one_is_named() {
+        for level in Level::available() {
+            assert_eq!(Level::capped(level.name()).unwrap().name(), level.name());
+        }
+        assert_eq!(Level::capped("").unwrap().name(), Level::available().last().unwrap().name());
+        assert!(Level::capped("sse9").unwrap_err().to_string().contains("\"sse9\""));
+    }
+}

@@ -1,0 +1,28 @@
+//! Transformer operations on a CPU.
+//!
+//! Each kernel is written once over the primitives in `simd`, and a [`Level`] picks the instruction set at run time.
+//! Threads split outputs, never sums, and every sum has one order, so results do not depend on the thread count or
+//! on what else is in the step.
+
+mod attention;
+mod backend;
+mod cache;
+mod ceilings;
+mod level;
+mod linear;
+mod memory;
+mod pack;
+mod pool;
+mod program;
+mod rows;
+mod rowwise;
+mod simd;
+mod tile;
+mod weights;
+
+pub use backend::{Settings, compile};
+pub use cache::page_bytes;
+pub use ceilings::{Ceilings, measure_ceilings};
+pub use level::{Level, LevelError};
+pub use pool::MAX_THREADS;
+pub use weights::weight_bytes;

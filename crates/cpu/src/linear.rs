@@ -1,0 +1,250 @@
+//! Linear layers, with the activation, gate or residual that follows them.
+//!
+//! An item of work is one strip of outputs for a run of rows. It goes through the strip block by block, each block
+//! staying in the second-level cache while the rows stream past it and the next block is prefetched.
+
+use std::ops::Range;
+
+use monojog_ops::{Activation, FloatFormat};
+
+use crate::memory::Scratch;
+use crate::pack::{Panels, line_depth, unpack};
+use crate::pool::Pool;
+use crate::rows::{BLOCK_WORDS, ROW_LINES, Rows, vectors};
+use crate::simd::math::activate;
+use crate::simd::{LANES, Line, Simd};
+use crate::tile::{Lookahead, Product, TILE_PANELS, multiply, row_tiles, tile_panels};
+use crate::weights::{Matrix, STRIP, block_panels};
+
+/// The most rows in an item: their sums share the second-level cache with two blocks of weights.
+const MOST_ROWS: usize = 264;
+/// Below this many rows, loading a strip costs too much of an item to split it further.
+const FEWEST_ROWS: usize = 48;
+/// Items for each thread, so that the last one to finish keeps the others waiting only briefly.
+const ITEMS_PER_THREAD: usize = 24;
+/// From this many tiles on, widening a block of 16-bit weights once beats doing so in every tile.
+const TILES_TO_WIDEN: usize = 4;
+/// How far ahead of a lone tile its weights are prefetched, in lines.
+const STREAM_LEAD: usize = 64;
+
+/// input · matrixᵀ + bias.
+#[derive(Clone, Copy)]
+pub struct Affine<'a> {
+    pub matrix: Matrix,
+    pub bias: Option<&'a [Line]>,
+}
+
+/// What becomes of a layer's result `y` before it is stored.
+#[derive(Clone, Copy)]
+pub enum Finish<Layer, Operand> {
+    Store,
+    Activate(Activation),
+    /// activation(gate) · y, where the gate is another layer on the same input.
+    Gate(Activation, Layer),
+    /// operand + y.
+    Onto(Operand),
+}
+
+pub struct Projection<'a> {
+    pub layer: Affine<'a>,
+    pub finish: Finish<Affine<'a>, Rows>,
+    pub output: Rows,
+}
+
+impl Projection<'_> {
+    /// The layer that is multiplied first.
+    fn leading(&self) -> &Affine<'_> {
+        if let Finish::Gate(_, gate) = &self.finish { gate } else { &self.layer }
+    }
+}
+
+/// Computes `rows` rows of each projection of `input`.
+///
+/// # Safety
+/// Every buffer must have that many rows and the width that its matrix implies, and no output may overlap another
+/// buffer.
+pub unsafe fn project<S: Simd>(simd: S, pool: &mut Pool, input: Rows, rows: usize, projections: &[Projection<'_>]) {
+    let strips: usize = projections.iter().map(|projection| projection.layer.matrix.strips()).sum();
+    let for_balance = if pool.threads() > 1 { (ITEMS_PER_THREAD * pool.threads()).div_ceil(strips) } else { 1 };
+    let parts = for_balance.min(rows / FEWEST_ROWS).max(rows.div_ceil(MOST_ROWS));
+    let part_rows = rows.div_ceil(parts).next_multiple_of(S::TILE_ROWS);
+    let parts = rows.div_ceil(part_rows);
+
+    let locate = |item: usize| {
+        let mut strip = item / parts;
+        for projection in projections {
+            if strip < projection.layer.matrix.strips() {
+                return Some((projection, strip));
+            }
+            strip -= projection.layer.matrix.strips();
+        }
+        None
+    };
+    pool.run(strips * parts, &|item, scratch| {
+        let (projection, strip) = locate(item).expect("the item is one of those counted");
+        let first_row = item % parts * part_rows;
+        let next = locate(item + 1).map(|(projection, strip)| projection.leading().matrix.block::<S>(strip, 0));
+        let item = Item { input, rows: first_row..rows.min(first_row + part_rows), strip };
+        simd.enter(
+            #[inline(always)]
+            // SAFETY: items write different rows or columns.
+            || unsafe { item.run(simd, projection, next, scratch) },
+        );
+    });
+}
+
+struct Item {
+    input: Rows,
+    rows: Range<usize>,
+    strip: usize,
+}
+
+impl Item {
+    /// `next` is the first block that this thread is likely to need afterwards.
+    #[inline(always)]
+    unsafe fn run<S: Simd>(
+        &self,
+        simd: S,
+        projection: &Projection<'_>,
+        next: Option<(Panels, usize)>,
+        scratch: &mut Scratch,
+    ) {
+        let sum_lines = self.rows.len() * TILE_PANELS;
+        let [sums, gate_sums, widened] = scratch.split([sum_lines, sum_lines, BLOCK_WORDS * TILE_PANELS]);
+        let matrix = &projection.layer.matrix;
+        // SAFETY: as for `project`.
+        unsafe {
+            if let Finish::Gate(_, gate) = &projection.finish {
+                let next = Some(matrix.block::<S>(self.strip, 0));
+                self.multiply(simd, &gate.matrix, next, gate_sums, widened, |_, _| ());
+            }
+            self.multiply(
+                simd,
+                matrix,
+                next,
+                sums,
+                widened,
+                #[inline(always)]
+                |rows, sums| self.finish(simd, projection, rows, sums, gate_sums),
+            );
+        }
+    }
+
+    /// Fills `sums`, which is `[row][panel]`, and calls `done` for each tile as soon as it is whole.
+    #[inline(always)]
+    unsafe fn multiply<S: Simd>(
+        &self,
+        simd: S,
+        matrix: &Matrix,
+        next: Option<(Panels, usize)>,
+        sums: &mut [Line],
+        widened: &mut [Line],
+        done: impl Fn(Range<usize>, &[Line]),
+    ) {
+        let (tiles, blocks) = (row_tiles::<S>(self.rows.clone()).len(), matrix.blocks());
+        let panels = TILE_PANELS.min((matrix.outputs - self.strip * STRIP).div_ceil(LANES));
+        let passes = panels.div_ceil(tile_panels::<S>(self.rows.len().div_ceil(tiles)));
+        for block in 0..blocks {
+            let (packed, packed_lines) = matrix.block::<S>(self.strip, block);
+            let (right, lines) = if tiles >= TILES_TO_WIDEN && matrix.format != self.input.format {
+                // SAFETY: the block is packed, and `widened` has room for a block of f32.
+                unsafe { widen(simd, packed, packed_lines, widened) }
+            } else {
+                (packed, packed_lines)
+            };
+
+            let following = if block + 1 < blocks { Some(matrix.block::<S>(self.strip, block + 1)) } else { next };
+            let ahead = if tiles == 1 && right.line_stride > 1 {
+                Some((packed.from(STREAM_LEAD, 0), packed_lines))
+            } else {
+                following
+            };
+            let mut far = ahead.map_or(Lookahead::NONE, |(ahead, ahead_lines)| {
+                Lookahead::spread(ahead.at(0, 0), ahead_lines * TILE_PANELS * size_of::<Line>(), tiles * passes * lines)
+            });
+            let tile_bytes = if tiles > 1 { S::TILE_ROWS * ROW_LINES * size_of::<Line>() } else { 0 };
+
+            for rows in row_tiles::<S>(self.rows.clone()) {
+                let next_rows = if rows.end < self.rows.end {
+                    self.input.block(block, rows.end)
+                } else {
+                    self.input.block((block + 1) % blocks, self.rows.start)
+                };
+                let mut product = Product {
+                    left: self.input.block(block, rows.start),
+                    left_format: self.input.format,
+                    rows: rows.len(),
+                    right,
+                    panels,
+                    lines,
+                    sums: sums[(rows.start - self.rows.start) * TILE_PANELS..].as_mut_ptr(),
+                    sums_stride: TILE_PANELS,
+                    accumulate: block > 0,
+                    far,
+                    near: Lookahead::spread(next_rows, tile_bytes, passes * lines),
+                };
+                // SAFETY: the block's lines cover one block of the input, and `sums` has a strip for each row.
+                unsafe { multiply(simd, &mut product) };
+                far = product.far;
+                if block + 1 == blocks {
+                    done(rows, sums);
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn finish<S: Simd>(
+        &self,
+        simd: S,
+        projection: &Projection<'_>,
+        rows: Range<usize>,
+        sums: &[Line],
+        gate_sums: &[Line],
+    ) {
+        let (output, first_column) = (projection.output, self.strip * STRIP);
+        for row in rows {
+            for (offset, count) in vectors(STRIP.min(output.width - first_column)) {
+                let (column, index) = (first_column + offset, (row - self.rows.start) * TILE_PANELS + offset / LANES);
+                let y = biased(simd, &sums[index], projection.layer.bias, column);
+                let y = match &projection.finish {
+                    Finish::Store => y,
+                    Finish::Activate(activation) => activate(simd, *activation, y),
+                    Finish::Gate(activation, gate) => {
+                        simd.mul(activate(simd, *activation, biased(simd, &gate_sums[index], gate.bias, column)), y)
+                    }
+                    // SAFETY: the operand is as large as the output.
+                    Finish::Onto(operand) => simd.add(unsafe { operand.load(simd, row, column, count) }, y),
+                };
+                // SAFETY: these rows and columns are this item's.
+                unsafe { output.store(simd, row, column, count, y) };
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn biased<S: Simd>(simd: S, sum: &Line, bias: Option<&[Line]>, column: usize) -> S::Vector {
+    match bias {
+        Some(bias) => simd.add(simd.read(sum), simd.read(&bias[column / LANES])),
+        None => simd.read(sum),
+    }
+}
+
+/// A block of 16-bit weights as f32, and its lines.
+#[inline(always)]
+unsafe fn widen<S: Simd>(simd: S, packed: Panels, packed_lines: usize, to: &mut [Line]) -> (Panels, usize) {
+    let lines = packed_lines * line_depth(packed.format);
+    let widened = block_panels::<S>(to[..lines * TILE_PANELS].as_mut_ptr(), FloatFormat::F32, lines);
+    for line in 0..packed_lines {
+        for panel in 0..TILE_PANELS {
+            // SAFETY: the caller vouches for `packed`, and the slice above for `widened`.
+            unsafe {
+                let pair = packed.at(panel, line);
+                simd.store(widened.at(panel, 2 * line), unpack(simd, packed.format, pair, false));
+                simd.store(widened.at(panel, 2 * line + 1), unpack(simd, packed.format, pair, true));
+            }
+        }
+    }
+    (widened, lines)
+}

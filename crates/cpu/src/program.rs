@@ -1,0 +1,287 @@
+//! Compiling a plan: which operations fuse, which rows each needs, and where each value lives.
+
+use monojog_ops::{FloatFormat, Heads, Index, NormKind, Op, Plan, Rope, Value, WeightId};
+
+use crate::linear::Finish;
+use crate::rows::blocks;
+use crate::rowwise::Pointwise;
+
+#[derive(Clone, Copy)]
+pub struct Layer {
+    pub weight: WeightId,
+    pub bias: Option<WeightId>,
+}
+
+pub struct Projection {
+    pub layer: Layer,
+    pub finish: Finish<Layer, Value>,
+    pub output: Value,
+}
+
+pub enum Kernel {
+    Embed {
+        table: WeightId,
+        index: Index,
+        output: Value,
+    },
+    Sinusoid {
+        output: Value,
+    },
+    Norm {
+        input: Value,
+        kind: NormKind,
+        gain: WeightId,
+        bias: Option<WeightId>,
+        epsilon: f32,
+        output: Value,
+    },
+    Map {
+        input: Value,
+        function: Pointwise<Value>,
+        output: Value,
+    },
+    /// `rope` is a place in [`Program::ropes`].
+    Rotate {
+        input: Value,
+        rope: usize,
+        output: Value,
+    },
+    Project {
+        input: Value,
+        projections: Vec<Projection>,
+    },
+    Attend {
+        inputs: [Value; 3],
+        layer: usize,
+        heads: Heads,
+        scale: f32,
+        output: Value,
+    },
+}
+
+impl Kernel {
+    fn inputs(&self) -> Vec<Value> {
+        match self {
+            Self::Embed { .. } | Self::Sinusoid { .. } => vec![],
+            Self::Map { input, function: Pointwise::Add(other) | Pointwise::Multiply(other), .. } => {
+                vec![*input, *other]
+            }
+            Self::Norm { input, .. } | Self::Map { input, .. } | Self::Rotate { input, .. } => vec![*input],
+            Self::Project { input, projections } => {
+                let operands = projections.iter().filter_map(|projection| match projection.finish {
+                    Finish::Onto(operand) => Some(operand),
+                    _ => None,
+                });
+                operands.chain([*input]).collect()
+            }
+            Self::Attend { inputs, .. } => inputs.to_vec(),
+        }
+    }
+
+    fn outputs(&self) -> Vec<Value> {
+        match self {
+            Self::Project { projections, .. } => projections.iter().map(|projection| projection.output).collect(),
+            Self::Embed { output, .. }
+            | Self::Sinusoid { output }
+            | Self::Norm { output, .. }
+            | Self::Map { output, .. }
+            | Self::Rotate { output, .. }
+            | Self::Attend { output, .. } => vec![*output],
+        }
+    }
+}
+
+pub struct Instruction {
+    pub kernel: Kernel,
+    /// Whether no key or value depends on it, so that it runs only on the rows that want an output.
+    pub outputs_only: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct Buffer {
+    pub format: FloatFormat,
+    pub width: usize,
+    /// Its place among the blocks that a row of the step has.
+    pub first_block: usize,
+}
+
+pub struct Program {
+    pub instructions: Vec<Instruction>,
+    /// By value. Those past the plan's own are converted copies.
+    pub buffers: Vec<Buffer>,
+    pub output: Value,
+    /// The distinct rotations.
+    pub ropes: Vec<Rope>,
+    /// The blocks that one row takes, over all buffers.
+    pub row_blocks: usize,
+}
+
+impl Program {
+    pub fn new(plan: &Plan, activations: FloatFormat) -> Self {
+        let buffers =
+            plan.nodes().iter().map(|node| Buffer { format: FloatFormat::F32, width: node.width, first_block: 0 });
+        let output = Value(plan.nodes().len() - 1);
+        let mut program =
+            Self { instructions: vec![], buffers: buffers.collect(), output, ropes: vec![], row_blocks: 0 };
+        program.fuse(plan);
+        program.join_siblings();
+        if activations != FloatFormat::F32 {
+            program.narrow_operands(activations);
+        }
+        program.place_buffers();
+        program
+    }
+
+    /// Walks back from the output, so that an operation can absorb the linear layers that only it uses.
+    fn fuse(&mut self, plan: &Plan) {
+        let nodes = plan.nodes();
+        let (mut uses, mut all_rows) = (vec![0; nodes.len()], vec![false; nodes.len()]);
+        for (index, node) in nodes.iter().enumerate().rev() {
+            for input in node.op.inputs() {
+                uses[input.0] += 1;
+                all_rows[input.0] |= all_rows[index];
+            }
+            if let Op::Attention { key, value, .. } = node.op {
+                (all_rows[key.0], all_rows[value.0]) = (true, true);
+            }
+        }
+        let sole = |value: Value| (uses[value.0] == 1).then(|| &nodes[value.0].op);
+
+        let (mut needed, mut layer) = (vec![false; nodes.len()], plan.attention_heads().count());
+        needed[self.output.0] = true;
+        for (index, node) in nodes.iter().enumerate().rev() {
+            layer -= usize::from(matches!(node.op, Op::Attention { .. }));
+            if needed[index] {
+                let output = Value(index);
+                let kernel = match fused_layer(&node.op, &sole) {
+                    Some((input, layer, finish)) => {
+                        Kernel::Project { input, projections: vec![Projection { layer, finish, output }] }
+                    }
+                    None => self.plain_kernel(&node.op, layer, output),
+                };
+                kernel.inputs().iter().for_each(|input| needed[input.0] = true);
+                self.instructions.push(Instruction { kernel, outputs_only: !all_rows[index] });
+            }
+        }
+        self.instructions.reverse();
+    }
+
+    fn plain_kernel(&mut self, op: &Op, layer: usize, output: Value) -> Kernel {
+        match *op {
+            Op::Embed { table, index } => Kernel::Embed { table, index, output },
+            Op::Sinusoid => Kernel::Sinusoid { output },
+            Op::Norm { input, kind, gain, bias, epsilon } => Kernel::Norm { input, kind, gain, bias, epsilon, output },
+            Op::Linear { input, weight, bias } => {
+                let projection = Projection { layer: Layer { weight, bias }, finish: Finish::Store, output };
+                Kernel::Project { input, projections: vec![projection] }
+            }
+            Op::Activate { input, activation } => {
+                Kernel::Map { input, function: Pointwise::Activate(activation), output }
+            }
+            Op::Add(input, other) => Kernel::Map { input, function: Pointwise::Add(other), output },
+            Op::Multiply(input, other) => Kernel::Map { input, function: Pointwise::Multiply(other), output },
+            Op::Rotate { input, ref rope } => {
+                let rope = self.ropes.iter().position(|known| known == rope).unwrap_or_else(|| {
+                    self.ropes.push(rope.clone());
+                    self.ropes.len() - 1
+                });
+                Kernel::Rotate { input, rope, output }
+            }
+            Op::Attention { query, key, value, heads, scale } => {
+                Kernel::Attend { inputs: [query, key, value], layer, heads, scale, output }
+            }
+        }
+    }
+
+    /// Makes one job of consecutive layers on the same input, such as query, key and value.
+    fn join_siblings(&mut self) {
+        self.instructions.dedup_by(|later, earlier| match (&mut later.kernel, &mut earlier.kernel) {
+            (Kernel::Project { input, projections }, Kernel::Project { input: shared, projections: siblings })
+                if input == shared
+                    && later.outputs_only == earlier.outputs_only
+                    && !matches!(projections[0].finish, Finish::Onto(_)) =>
+            {
+                siblings.append(projections);
+                true
+            }
+            _ => false,
+        });
+    }
+
+    /// Has each linear layer's input written in `format`: directly, unless something else needs it in f32.
+    fn narrow_operands(&mut self, format: FloatFormat) {
+        let mut wide = vec![false; self.buffers.len()];
+        for Instruction { kernel, .. } in &self.instructions {
+            let mut inputs = kernel.inputs();
+            if let Kernel::Project { .. } = kernel {
+                inputs.pop();
+            }
+            inputs.iter().for_each(|input| wide[input.0] = true);
+        }
+        for mut instruction in std::mem::take(&mut self.instructions) {
+            if let Kernel::Project { input, .. } = &mut instruction.kernel {
+                if wide[input.0] {
+                    let copy = Value(self.buffers.len());
+                    self.buffers.push(self.buffers[input.0]);
+                    let kernel = Kernel::Map { input: *input, function: Pointwise::Copy, output: copy };
+                    self.instructions.push(Instruction { kernel, outputs_only: instruction.outputs_only });
+                    *input = copy;
+                }
+                self.buffers[input.0].format = format;
+            }
+            self.instructions.push(instruction);
+        }
+    }
+
+    /// Gives each value the most recently freed place of its size, which is the likeliest to be in a cache.
+    fn place_buffers(&mut self) {
+        let mut last_use = vec![0; self.buffers.len()];
+        for (index, instruction) in self.instructions.iter().enumerate() {
+            instruction.kernel.inputs().iter().for_each(|input| last_use[input.0] = index);
+        }
+        let size = |buffer: &Buffer| blocks(buffer.format, buffer.width);
+        let mut free: Vec<Buffer> = Vec::new();
+        for (index, Instruction { kernel, .. }) in self.instructions.iter().enumerate() {
+            for output in kernel.outputs().into_iter().filter(|&output| output != self.output) {
+                let buffer = &mut self.buffers[output.0];
+                buffer.first_block = match free.iter().rposition(|place| size(place) == size(buffer)) {
+                    Some(place) => free.remove(place).first_block,
+                    None => {
+                        self.row_blocks += size(buffer);
+                        self.row_blocks - size(buffer)
+                    }
+                };
+            }
+            for input in kernel.inputs() {
+                if last_use[input.0] == index {
+                    last_use[input.0] = usize::MAX;
+                    free.push(self.buffers[input.0]);
+                }
+            }
+        }
+    }
+}
+
+/// `op` as the finish of a linear layer, with that layer's input. `sole` gives the operation behind a value that has
+/// one use.
+fn fused_layer<'a>(op: &Op, sole: &impl Fn(Value) -> Option<&'a Op>) -> Option<(Value, Layer, Finish<Layer, Value>)> {
+    let linear = |value: Value| match *sole(value)? {
+        Op::Linear { input, weight, bias } => Some((input, Layer { weight, bias })),
+        _ => None,
+    };
+    let onto =
+        |change: Value, operand: Value| linear(change).map(|(input, layer)| (input, layer, Finish::Onto(operand)));
+    let gated = |gate: Value, up: Value| {
+        let Op::Activate { input: gate, activation } = *sole(gate)? else { return None };
+        let ((input, gate), (up_input, up)) = (linear(gate)?, linear(up)?);
+        (input == up_input).then_some((input, up, Finish::Gate(activation, gate)))
+    };
+    match *op {
+        Op::Activate { input, activation } => {
+            linear(input).map(|(input, layer)| (input, layer, Finish::Activate(activation)))
+        }
+        Op::Add(left, right) => onto(right, left).or_else(|| onto(left, right)),
+        Op::Multiply(left, right) => gated(left, right).or_else(|| gated(right, left)),
+        _ => None,
+    }
+}

@@ -1,0 +1,159 @@
+//! Operations on one row at a time.
+//!
+//! Each function here is unsafe for the same reason: `row` must exist in every buffer, the buffers must be equally
+//! wide, and no other thread may be using that row of the output.
+
+use monojog_ops::{Activation, NormKind, Rope, sinusoid};
+
+use crate::pool::Pool;
+use crate::rows::{Rows, vectors};
+use crate::simd::math::activate;
+use crate::simd::{LANES, Line, Simd};
+use crate::weights::{Matrix, STRIP};
+
+/// The numbers in one item of work: fewer are done sooner than another thread can be told.
+const ITEM_NUMBERS: usize = 16 << 10;
+
+/// A function of the numbers at the same place in its operands.
+#[derive(Clone, Copy)]
+pub enum Pointwise<Operand> {
+    Copy,
+    Activate(Activation),
+    Add(Operand),
+    Multiply(Operand),
+}
+
+/// Calls `body`, which must be `#[inline(always)]`, for each of `rows` rows of `width` numbers.
+pub fn for_each_row<S: Simd>(simd: S, pool: &mut Pool, rows: usize, width: usize, body: impl Fn(usize) + Sync) {
+    let item_rows = ITEM_NUMBERS.div_ceil(width);
+    pool.run(rows.div_ceil(item_rows), &|item, _| {
+        simd.enter(
+            #[inline(always)]
+            || {
+                for row in item * item_rows..rows.min((item + 1) * item_rows) {
+                    body(row);
+                }
+            },
+        );
+    });
+}
+
+#[inline(always)]
+pub unsafe fn embed<S: Simd>(simd: S, table: &Matrix, entry: usize, output: &Rows, row: usize) {
+    assert!(entry < table.outputs, "entry {entry} is past the end of its table");
+    for block in 0..table.blocks() {
+        let ((panels, _), inputs) = (table.block::<S>(entry / STRIP, block), table.inputs_of(block));
+        for (offset, count) in vectors(inputs.len()) {
+            let mut line = Line::default();
+            for (lane, number) in line.0[..count].iter_mut().enumerate() {
+                let address = panels.number(entry % STRIP, offset + lane);
+                // SAFETY: the entry and the input are within the table.
+                *number = table.format.decode(unsafe { std::slice::from_raw_parts(address, table.format.size()) });
+            }
+            // SAFETY: see the module.
+            unsafe { output.store(simd, row, inputs.start + offset, count, simd.read(&line)) };
+        }
+    }
+}
+
+#[inline(always)]
+pub unsafe fn encode_position<S: Simd>(simd: S, position: usize, output: &Rows, row: usize) {
+    for (column, count) in vectors(output.width) {
+        let line = Line(std::array::from_fn(|lane| sinusoid(position, column + lane, output.width) as f32));
+        // SAFETY: see the module.
+        unsafe { output.store(simd, row, column, count, simd.read(&line)) };
+    }
+}
+
+pub struct Norm<'a> {
+    pub kind: NormKind,
+    pub gain: &'a [Line],
+    pub bias: Option<&'a [Line]>,
+    pub epsilon: f32,
+}
+
+#[inline(always)]
+pub unsafe fn normalise<S: Simd>(simd: S, norm: &Norm<'_>, input: &Rows, output: &Rows, row: usize) {
+    let width = input.width;
+    // SAFETY: see the module.
+    unsafe {
+        let mut sum = simd.zero();
+        if norm.kind == NormKind::Layer {
+            for (column, count) in vectors(width) {
+                sum = simd.add(sum, input.load(simd, row, column, count));
+            }
+        }
+        let mean = simd.splat(simd.sum_lanes(sum) / width as f32);
+
+        let mut squares = simd.zero();
+        for (column, count) in vectors(width) {
+            let centred = simd.keep_first(count, simd.sub(input.load(simd, row, column, count), mean), simd.zero());
+            squares = simd.mul_add(centred, centred, squares);
+        }
+        let factor = simd.splat((simd.sum_lanes(squares) / width as f32 + norm.epsilon).sqrt().recip());
+
+        for (column, count) in vectors(width) {
+            let unit = simd.mul(simd.sub(input.load(simd, row, column, count), mean), factor);
+            let gain = simd.read(&norm.gain[column / LANES]);
+            let result = match norm.bias {
+                Some(bias) => simd.mul_add(unit, gain, simd.read(&bias[column / LANES])),
+                None => simd.mul(unit, gain),
+            };
+            output.store(simd, row, column, count, result);
+        }
+    }
+}
+
+#[inline(always)]
+pub unsafe fn map<S: Simd>(simd: S, function: &Pointwise<Rows>, input: &Rows, output: &Rows, row: usize) {
+    for (column, count) in vectors(input.width) {
+        // SAFETY: see the module.
+        unsafe {
+            let x = input.load(simd, row, column, count);
+            let result = match function {
+                Pointwise::Copy => x,
+                Pointwise::Activate(activation) => activate(simd, *activation, x),
+                Pointwise::Add(other) => simd.add(x, other.load(simd, row, column, count)),
+                Pointwise::Multiply(other) => simd.mul(x, other.load(simd, row, column, count)),
+            };
+            output.store(simd, row, column, count, result);
+        }
+    }
+}
+
+/// The sines and cosines of one rotation at the position of each row of a step.
+pub struct Turns {
+    pairs: usize,
+    /// `[row][vector]`, sines then cosines.
+    table: Vec<[Line; 2]>,
+}
+
+impl Turns {
+    pub fn new(rope: &Rope, positions: &[usize]) -> Self {
+        let pairs = rope.head_size() / 2;
+        let mut table = vec![[Line::default(); 2]; positions.len() * pairs.div_ceil(LANES)];
+        for (row, &position) in table.chunks_mut(pairs.div_ceil(LANES)).zip(positions) {
+            for (pair, (sine, cosine)) in rope.turns(position).enumerate() {
+                let [sines, cosines] = &mut row[pair / LANES];
+                (sines.0[pair % LANES], cosines.0[pair % LANES]) = (sine, cosine);
+            }
+        }
+        Self { pairs, table }
+    }
+}
+
+#[inline(always)]
+pub unsafe fn rotate<S: Simd>(simd: S, turns: &Turns, input: &Rows, output: &Rows, row: usize) {
+    let (pairs, table) = (turns.pairs, &turns.table[row * turns.pairs.div_ceil(LANES)..]);
+    for head in (0..input.width).step_by(2 * pairs) {
+        for ((pair, count), [sines, cosines]) in vectors(pairs).zip(table) {
+            let (column, sine, cosine) = (head + pair, simd.read(sines), simd.read(cosines));
+            // SAFETY: see the module.
+            unsafe {
+                let (x, y) = (input.load(simd, row, column, count), input.load(simd, row, column + pairs, count));
+                output.store(simd, row, column, count, simd.sub(simd.mul(x, cosine), simd.mul(y, sine)));
+                output.store(simd, row, column + pairs, count, simd.add(simd.mul(y, cosine), simd.mul(x, sine)));
+            }
+        }
+    }
+}

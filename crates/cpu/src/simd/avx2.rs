@@ -1,0 +1,170 @@
+//! AVX2 with FMA and F16C. A vector is two registers.
+
+use std::arch::x86_64::*;
+use std::mem::transmute;
+
+use super::{LANES, Simd, intrinsics};
+
+#[derive(Clone, Copy)]
+pub struct Avx2(());
+
+type Halves = [__m256; 2];
+
+/// Applies an operation on registers to both halves of its vectors.
+macro_rules! both {
+    ($operation:expr, $($vector:expr),+) => { [$operation($($vector[0]),+), $operation($($vector[1]),+)] };
+}
+
+impl Avx2 {
+    pub fn detect() -> Option<Self> {
+        let present =
+            is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
+        present.then_some(Self(()))
+    }
+
+    intrinsics! {
+        // Words whose low halves are the numbers rounded to bf16, ties to even.
+        fn round_bf16(self, a: __m256) -> __m256i {
+            let quiet = _mm256_blendv_ps(a, _mm256_set1_ps(f32::NAN), _mm256_cmp_ps::<_CMP_UNORD_Q>(a, a));
+            let bits = _mm256_castps_si256(quiet);
+            let odd = _mm256_and_si256(_mm256_srli_epi32::<16>(bits), _mm256_set1_epi32(1));
+            _mm256_srli_epi32::<16>(_mm256_add_epi32(_mm256_add_epi32(bits, _mm256_set1_epi32(0x7fff)), odd))
+        }
+
+        fn pack_bf16(self, a: Halves) -> __m256 {
+            let interleaved = _mm256_packus_epi32(self.round_bf16(a[0]), self.round_bf16(a[1]));
+            _mm256_castsi256_ps(_mm256_permute4x64_epi64::<0b11_01_10_00>(interleaved))
+        }
+
+        fn pack_f16(self, a: Halves) -> __m256 {
+            transmute::<[__m128i; 2], __m256>(both!(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>, a))
+        }
+
+        fn transpose_quarter(self, square: &[Halves], half: usize) -> [__m256; 8] {
+            let mut rows = [_mm256_setzero_ps(); 8];
+            for (row, vector) in rows.iter_mut().zip(square) {
+                *row = vector[half];
+            }
+            for first in [0, 4] {
+                let (a, b, c, d) = (rows[first], rows[first + 1], rows[first + 2], rows[first + 3]);
+                let (low_ac, low_bd) = (_mm256_unpacklo_ps(a, c), _mm256_unpacklo_ps(b, d));
+                let (high_ac, high_bd) = (_mm256_unpackhi_ps(a, c), _mm256_unpackhi_ps(b, d));
+                rows[first] = _mm256_unpacklo_ps(low_ac, low_bd);
+                rows[first + 1] = _mm256_unpackhi_ps(low_ac, low_bd);
+                rows[first + 2] = _mm256_unpacklo_ps(high_ac, high_bd);
+                rows[first + 3] = _mm256_unpackhi_ps(high_ac, high_bd);
+            }
+            for row in 0..4 {
+                let (a, b) = (rows[row], rows[row + 4]);
+                rows[row] = _mm256_permute2f128_ps::<0x20>(a, b);
+                rows[row + 4] = _mm256_permute2f128_ps::<0x31>(a, b);
+            }
+            rows
+        }
+    }
+}
+
+#[target_feature(enable = "avx2,fma,f16c")]
+#[inline(never)]
+fn with_avx2<T>(body: impl FnOnce() -> T) -> T {
+    body()
+}
+
+impl Simd for Avx2 {
+    type Vector = Halves;
+
+    const TILE_ROWS: usize = 6;
+    const ACCUMULATORS: usize = 6;
+
+    intrinsics! {
+        fn splat(self, number: f32) -> Halves { [_mm256_set1_ps(number); 2] }
+        fn add(self, a: Halves, b: Halves) -> Halves { both!(_mm256_add_ps, a, b) }
+        fn sub(self, a: Halves, b: Halves) -> Halves { both!(_mm256_sub_ps, a, b) }
+        fn mul(self, a: Halves, b: Halves) -> Halves { both!(_mm256_mul_ps, a, b) }
+        fn div(self, a: Halves, b: Halves) -> Halves { both!(_mm256_div_ps, a, b) }
+        fn mul_add(self, a: Halves, b: Halves, c: Halves) -> Halves { both!(_mm256_fmadd_ps, a, b, c) }
+        fn max(self, a: Halves, b: Halves) -> Halves { both!(_mm256_max_ps, a, b) }
+        fn min(self, a: Halves, b: Halves) -> Halves { both!(_mm256_min_ps, a, b) }
+
+        fn round(self, a: Halves) -> Halves {
+            both!(_mm256_round_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>, a)
+        }
+
+        fn scale(self, a: Halves, n: Halves) -> Halves {
+            let biased = self.min(self.max(self.add(n, self.splat(127.0)), self.zero()), self.splat(255.0));
+            let exponents = both!(_mm256_slli_epi32::<23>, both!(_mm256_cvtps_epi32, biased));
+            self.mul(a, both!(_mm256_castsi256_ps, exponents))
+        }
+
+        fn select(self, mask: u16, set: Halves, clear: Halves) -> Halves {
+            let masks = [_mm256_set1_epi32(mask.into()), _mm256_set1_epi32((mask >> 8).into())];
+            let signs = both!(_mm256_sllv_epi32, masks, [_mm256_setr_epi32(31, 30, 29, 28, 27, 26, 25, 24); 2]);
+            both!(_mm256_blendv_ps, clear, set, both!(_mm256_castsi256_ps, signs))
+        }
+
+        fn sum_lanes(self, a: Halves) -> f32 {
+            let eight = _mm256_add_ps(a[0], a[1]);
+            let four = _mm_add_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
+            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        }
+
+        fn max_lanes(self, a: Halves) -> f32 {
+            let eight = _mm256_max_ps(a[0], a[1]);
+            let four = _mm_max_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
+            let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
+        }
+
+        fn widen_bf16(self, numbers: [u16; LANES]) -> Halves {
+            let words = both!(_mm256_cvtepu16_epi32, transmute::<[u16; LANES], [__m128i; 2]>(numbers));
+            self.even_bf16(both!(_mm256_castsi256_ps, words))
+        }
+
+        fn widen_f16(self, numbers: [u16; LANES]) -> Halves {
+            both!(_mm256_cvtph_ps, transmute::<[u16; LANES], [__m128i; 2]>(numbers))
+        }
+
+        fn pair_bf16(self, even: Halves, odd: Halves) -> Halves {
+            let high = both!(_mm256_slli_epi32::<16>, [self.round_bf16(odd[0]), self.round_bf16(odd[1])]);
+            let pairs = both!(_mm256_or_si256, [self.round_bf16(even[0]), self.round_bf16(even[1])], high);
+            both!(_mm256_castsi256_ps, pairs)
+        }
+
+        fn even_bf16(self, pairs: Halves) -> Halves {
+            both!(_mm256_castsi256_ps, both!(_mm256_slli_epi32::<16>, both!(_mm256_castps_si256, pairs)))
+        }
+
+        fn odd_bf16(self, pairs: Halves) -> Halves {
+            both!(_mm256_and_ps, pairs, self.splat(f32::from_bits(0xffff_0000)))
+        }
+    }
+
+    #[inline(always)]
+    fn enter<T>(self, body: impl FnOnce() -> T) -> T {
+        // SAFETY: `detect` found these features.
+        unsafe { with_avx2(body) }
+    }
+
+    #[inline(always)]
+    fn transpose(self, square: &mut [Halves; LANES]) {
+        let before = *square;
+        for (half, rows) in square.chunks_exact_mut(8).enumerate() {
+            let top = self.transpose_quarter(&before[..8], half);
+            let bottom = self.transpose_quarter(&before[8..], half);
+            for (index, row) in rows.iter_mut().enumerate() {
+                *row = [top[index], bottom[index]];
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn narrow_bf16(self, first: Halves, second: Halves) -> Halves {
+        [self.pack_bf16(first), self.pack_bf16(second)]
+    }
+
+    #[inline(always)]
+    fn narrow_f16(self, first: Halves, second: Halves) -> Halves {
+        [self.pack_f16(first), self.pack_f16(second)]
+    }
+}

@@ -1,0 +1,133 @@
+//! AVX-512, with or without its BF16 extension.
+
+use std::arch::x86_64::*;
+use std::mem::transmute;
+
+use super::{LANES, Simd, intrinsics};
+
+#[derive(Clone, Copy)]
+pub struct Avx512<const BF16: bool>(());
+
+impl<const BF16: bool> Avx512<BF16> {
+    pub fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl")
+            && (!BF16 || is_x86_feature_detected!("avx512bf16"));
+        present.then_some(Self(()))
+    }
+
+    intrinsics! {
+        // Words whose high halves are the numbers rounded to bf16, ties to even.
+        fn round_bf16(self, a: __m512) -> __m512i {
+            let bits = _mm512_castps_si512(a);
+            let odd = _mm512_and_si512(_mm512_srli_epi32::<16>(bits), _mm512_set1_epi32(1));
+            let rounded = _mm512_add_epi32(_mm512_add_epi32(bits, _mm512_set1_epi32(0x7fff)), odd);
+            _mm512_mask_mov_epi32(rounded, _mm512_cmp_ps_mask::<_CMP_UNORD_Q>(a, a), _mm512_set1_epi32(0x7fc0_0000))
+        }
+
+        fn join(self, first: __m256i, second: __m256i) -> __m512 {
+            _mm512_castsi512_ps(_mm512_inserti64x4::<1>(_mm512_castsi256_si512(first), second))
+        }
+    }
+}
+
+#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
+#[inline(never)]
+fn with_avx512<T>(body: impl FnOnce() -> T) -> T {
+    body()
+}
+
+#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")]
+#[inline(never)]
+fn with_avx512_bf16<T>(body: impl FnOnce() -> T) -> T {
+    body()
+}
+
+const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
+
+impl<const BF16: bool> Simd for Avx512<BF16> {
+    type Vector = __m512;
+
+    const TILE_ROWS: usize = 6;
+    const ACCUMULATORS: usize = 24;
+
+    #[inline(always)]
+    fn enter<T>(self, body: impl FnOnce() -> T) -> T {
+        // SAFETY: `detect` found these features.
+        unsafe { if BF16 { with_avx512_bf16(body) } else { with_avx512(body) } }
+    }
+
+    intrinsics! {
+        fn splat(self, number: f32) -> __m512 { _mm512_set1_ps(number) }
+        fn add(self, a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
+        fn sub(self, a: __m512, b: __m512) -> __m512 { _mm512_sub_ps(a, b) }
+        fn mul(self, a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
+        fn div(self, a: __m512, b: __m512) -> __m512 { _mm512_div_ps(a, b) }
+        fn mul_add(self, a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
+        fn max(self, a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
+        fn min(self, a: __m512, b: __m512) -> __m512 { _mm512_min_ps(a, b) }
+        fn round(self, a: __m512) -> __m512 { _mm512_roundscale_ps::<NEAREST>(a) }
+        fn scale(self, a: __m512, n: __m512) -> __m512 { _mm512_scalef_ps(a, n) }
+        fn select(self, mask: u16, set: __m512, clear: __m512) -> __m512 { _mm512_mask_mov_ps(clear, mask, set) }
+        fn sum_lanes(self, a: __m512) -> f32 { _mm512_reduce_add_ps(a) }
+        fn max_lanes(self, a: __m512) -> f32 { _mm512_reduce_max_ps(a) }
+
+        fn transpose(self, square: &mut [__m512; LANES]) {
+            // Four perfect shuffles of the 256 words swap the row and column bits of their index.
+            let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+            let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+            for _ in 0..4 {
+                let before = *square;
+                for row in 0..LANES / 2 {
+                    square[2 * row] = _mm512_permutex2var_ps(before[row], low, before[row + LANES / 2]);
+                    square[2 * row + 1] = _mm512_permutex2var_ps(before[row], high, before[row + LANES / 2]);
+                }
+            }
+        }
+
+        fn widen_bf16(self, numbers: [u16; LANES]) -> __m512 {
+            let words = _mm512_cvtepu16_epi32(transmute::<[u16; LANES], __m256i>(numbers));
+            self.even_bf16(_mm512_castsi512_ps(words))
+        }
+
+        fn widen_f16(self, numbers: [u16; LANES]) -> __m512 {
+            _mm512_cvtph_ps(transmute::<[u16; LANES], __m256i>(numbers))
+        }
+
+        fn narrow_bf16(self, first: __m512, second: __m512) -> __m512 {
+            if BF16 {
+                transmute::<__m512bh, __m512>(_mm512_cvtne2ps_pbh(second, first))
+            } else {
+                let first = _mm512_cvtepi32_epi16(_mm512_srli_epi32::<16>(self.round_bf16(first)));
+                self.join(first, _mm512_cvtepi32_epi16(_mm512_srli_epi32::<16>(self.round_bf16(second))))
+            }
+        }
+
+        fn narrow_f16(self, first: __m512, second: __m512) -> __m512 {
+            self.join(_mm512_cvtps_ph::<NEAREST>(first), _mm512_cvtps_ph::<NEAREST>(second))
+        }
+
+        fn pair_bf16(self, even: __m512, odd: __m512) -> __m512 {
+            let low = _mm512_srli_epi32::<16>(self.round_bf16(even));
+            _mm512_castsi512_ps(_mm512_mask_mov_epi16(low, 0xaaaa_aaaa, self.round_bf16(odd)))
+        }
+
+        fn even_bf16(self, pairs: __m512) -> __m512 {
+            _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_castps_si512(pairs)))
+        }
+
+        fn odd_bf16(self, pairs: __m512) -> __m512 {
+            _mm512_and_ps(pairs, _mm512_set1_ps(f32::from_bits(0xffff_0000)))
+        }
+
+        fn dot_bf16(self, a: __m512, b: __m512, sum: __m512) -> __m512 {
+            if BF16 {
+                _mm512_dpbf16_ps(sum, transmute::<__m512, __m512bh>(a), transmute::<__m512, __m512bh>(b))
+            } else {
+                super::dot_bf16_by_halves(self, a, b, sum)
+            }
+        }
+    }
+}

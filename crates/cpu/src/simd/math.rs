@@ -1,0 +1,61 @@
+//! Exponentials and activations on vectors.
+
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
+
+use monojog_ops::Activation;
+
+use super::Simd;
+
+/// Minimax fits of 2ˣ on ±½ with a constant term of exactly 1, highest power first.
+pub const EXP2_FOR_F32: [f32; 6] = [0.001_326_472_7, 0.009_671_513, 0.055_507_336, 0.240_222_42, 0.693_147, 1.0];
+/// Its relative error of 1e-4 is a twentieth of the rounding to bf16 that follows.
+pub const EXP2_FOR_BF16: [f32; 4] = [0.055_008_93, 0.242_210_97, 0.693_282_9, 1.0];
+
+#[inline(always)]
+fn polynomial<S: Simd, const TERMS: usize>(simd: S, coefficients: [f32; TERMS], x: S::Vector) -> S::Vector {
+    let mut sum = simd.splat(coefficients[0]);
+    for &coefficient in &coefficients[1..] {
+        sum = simd.mul_add(sum, x, simd.splat(coefficient));
+    }
+    sum
+}
+
+/// 2ˣ for x below 256: exactly 1 at 0, exactly 0 at -∞, and NaN at NaN.
+#[inline(always)]
+pub fn exp2<S: Simd, const TERMS: usize>(simd: S, fit: [f32; TERMS], x: S::Vector) -> S::Vector {
+    let x = simd.max(simd.splat(-200.0), x);
+    let whole = simd.round(x);
+    simd.scale(polynomial(simd, fit, simd.sub(x, whole)), whole)
+}
+
+/// x / (1 + 2^exponent).
+#[inline(always)]
+fn gate<S: Simd>(simd: S, x: S::Vector, exponent: S::Vector) -> S::Vector {
+    let power = exp2(simd, EXP2_FOR_F32, simd.min(simd.splat(200.0), exponent));
+    simd.div(x, simd.add(simd.splat(1.0), power))
+}
+
+/// relu(x) - |x|·Φ(-|x|), with the tail from Abramowitz and Stegun's 7.1.26, which is within 1e-7.
+#[inline(always)]
+fn gelu<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    const HALF_ERFC: [f32; 6] = [0.530_702_7, -0.726_576, 0.710_706_9, -0.142_248_36, 0.127_414_8, 0.0];
+    let one = simd.splat(1.0);
+    let magnitude = simd.max(x, simd.sub(simd.zero(), x));
+    let t = simd.div(one, simd.mul_add(magnitude, simd.splat(0.327_591_1 * FRAC_1_SQRT_2), one));
+    let bell = exp2(simd, EXP2_FOR_F32, simd.mul(simd.mul(x, x), simd.splat(-0.5 * LOG2_E)));
+    simd.sub(simd.max(simd.zero(), x), simd.mul(magnitude, simd.mul(polynomial(simd, HALF_ERFC, t), bell)))
+}
+
+#[inline(always)]
+pub fn activate<S: Simd>(simd: S, activation: Activation, x: S::Vector) -> S::Vector {
+    match activation {
+        Activation::Gelu => gelu(simd, x),
+        Activation::GeluTanh => {
+            // ½(1 + tanh y) is sigmoid(2y).
+            const SLOPE: f32 = -2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2 * LOG2_E;
+            gate(simd, x, simd.mul(x, polynomial(simd, [0.044_715 * SLOPE, SLOPE], simd.mul(x, x))))
+        }
+        Activation::Silu => gate(simd, x, simd.mul(x, simd.splat(-LOG2_E))),
+        Activation::Relu => simd.max(simd.zero(), x),
+    }
+}

@@ -1,0 +1,194 @@
+//! The vector primitives that an instruction set supplies.
+//!
+//! A vector has 16 lanes everywhere: one AVX-512 register, two AVX2 registers, or an array. So layouts and orders of
+//! summation are written once.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+pub mod math;
+mod portable;
+
+use monojog_ops::FloatFormat;
+pub use portable::Portable;
+#[cfg(target_arch = "x86_64")]
+pub use {avx2::Avx2, avx512::Avx512};
+
+/// The 32-bit words in a vector.
+pub const LANES: usize = 16;
+
+/// One vector in memory, and one cache line.
+#[derive(Clone, Copy, Default)]
+#[repr(C, align(64))]
+pub struct Line(pub [f32; LANES]);
+
+/// Which cache a prefetch fills.
+#[derive(Clone, Copy)]
+pub enum CacheLevel {
+    First,
+    Second,
+}
+
+/// Asks for the line at `address`, which need not be valid.
+#[inline(always)]
+pub fn prefetch(address: *const u8, level: CacheLevel) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: SSE is part of x86-64, and a prefetch never faults.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
+        match level {
+            CacheLevel::First => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
+            CacheLevel::Second => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
+        }
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = (address, level);
+}
+
+/// An instruction set. Holding a value proves that the processor has it.
+///
+/// Vector code must be inlined into a call of [`enter`](Self::enter): mark every function and closure between the
+/// two `#[inline(always)]`, or each primitive becomes a call.
+pub trait Simd: Copy + Send + Sync + 'static {
+    /// 16 words: f32 numbers, or pairs of 16-bit numbers.
+    type Vector: Copy;
+
+    /// The most rows in a tile of a matrix product.
+    const TILE_ROWS: usize;
+    /// The vectors of sums that fit in registers beside a tile's operands.
+    const ACCUMULATORS: usize;
+
+    /// Runs `body`, compiled for this instruction set.
+    fn enter<T>(self, body: impl FnOnce() -> T) -> T;
+
+    fn splat(self, number: f32) -> Self::Vector;
+    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn div(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// a·b + c.
+    fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+    /// The larger, or `b` if either is NaN.
+    fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// The smaller, or `b` if either is NaN.
+    fn min(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// The nearest integer, for numbers below 2²².
+    fn round(self, a: Self::Vector) -> Self::Vector;
+    /// a·2ⁿ for `a` near 1 and an integer `n` within ±256. It may give 0 in place of a subnormal.
+    fn scale(self, a: Self::Vector, n: Self::Vector) -> Self::Vector;
+    /// Lane `i` of `set` where bit `i` of `mask` is set, else of `clear`.
+    fn select(self, mask: u16, set: Self::Vector, clear: Self::Vector) -> Self::Vector;
+    fn sum_lanes(self, a: Self::Vector) -> f32;
+    fn max_lanes(self, a: Self::Vector) -> f32;
+    fn transpose(self, square: &mut [Self::Vector; LANES]);
+
+    /// 16 bf16 numbers as f32.
+    fn widen_bf16(self, numbers: [u16; LANES]) -> Self::Vector;
+    /// 16 f16 numbers as f32.
+    fn widen_f16(self, numbers: [u16; LANES]) -> Self::Vector;
+    /// 32 numbers rounded to bf16, in order.
+    fn narrow_bf16(self, first: Self::Vector, second: Self::Vector) -> Self::Vector;
+    /// 32 numbers rounded to f16, in order.
+    fn narrow_f16(self, first: Self::Vector, second: Self::Vector) -> Self::Vector;
+    /// Words that hold `even` rounded to bf16 in their low halves, and `odd` in their high halves.
+    fn pair_bf16(self, even: Self::Vector, odd: Self::Vector) -> Self::Vector;
+    /// The low half of each word, as f32.
+    fn even_bf16(self, pairs: Self::Vector) -> Self::Vector;
+    /// The high half of each word, as f32.
+    fn odd_bf16(self, pairs: Self::Vector) -> Self::Vector;
+
+    /// `sum` plus the two products of each pair of bf16 numbers.
+    #[inline(always)]
+    fn dot_bf16(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector {
+        dot_bf16_by_halves(self, a, b, sum)
+    }
+
+    #[inline(always)]
+    fn zero(self) -> Self::Vector {
+        self.splat(0.0)
+    }
+
+    /// # Safety
+    /// 64 bytes must be readable at `from`, which need not be aligned.
+    #[inline(always)]
+    unsafe fn load<T>(self, from: *const T) -> Self::Vector {
+        const { assert!(size_of::<Self::Vector>() == size_of::<Line>()) };
+        // SAFETY: the caller vouches for the bytes, and any bytes are a vector.
+        unsafe { from.cast::<Self::Vector>().read_unaligned() }
+    }
+
+    /// # Safety
+    /// 64 bytes must be writable at `to`, which need not be aligned.
+    #[inline(always)]
+    unsafe fn store<T>(self, to: *mut T, vector: Self::Vector) {
+        // SAFETY: the caller vouches for the bytes.
+        unsafe { to.cast::<Self::Vector>().write_unaligned(vector) }
+    }
+
+    #[inline(always)]
+    fn read(self, line: &Line) -> Self::Vector {
+        // SAFETY: a line is 64 bytes.
+        unsafe { self.load(line) }
+    }
+
+    #[inline(always)]
+    fn line(self, vector: Self::Vector) -> Line {
+        let mut line = Line::default();
+        // SAFETY: a line is 64 bytes.
+        unsafe { self.store(&raw mut line, vector) };
+        line
+    }
+
+    /// 16 numbers of `format` as f32.
+    ///
+    /// # Safety
+    /// They must be readable at `from`, which need not be aligned.
+    #[inline(always)]
+    unsafe fn load_as(self, format: FloatFormat, from: *const u8) -> Self::Vector {
+        // SAFETY: each arm reads 16 numbers.
+        unsafe {
+            match format {
+                FloatFormat::F32 => self.load(from),
+                FloatFormat::F16 => self.widen_f16(from.cast::<[u16; LANES]>().read_unaligned()),
+                FloatFormat::Bf16 => self.widen_bf16(from.cast::<[u16; LANES]>().read_unaligned()),
+            }
+        }
+    }
+
+    /// A vector whose first bytes are the 16 `numbers` in `format`.
+    #[inline(always)]
+    fn encode(self, format: FloatFormat, numbers: Self::Vector) -> Self::Vector {
+        match format {
+            FloatFormat::F32 => numbers,
+            FloatFormat::F16 => self.narrow_f16(numbers, numbers),
+            FloatFormat::Bf16 => self.narrow_bf16(numbers, numbers),
+        }
+    }
+
+    /// The first `count` lanes of `vector`, and `rest` in the others.
+    #[inline(always)]
+    fn keep_first(self, count: usize, vector: Self::Vector, rest: Self::Vector) -> Self::Vector {
+        self.select(((1_u32 << count.min(LANES)) - 1) as u16, vector, rest)
+    }
+}
+
+/// The stand-in for the BF16 instruction, with which every level can test the layouts made for it.
+#[inline(always)]
+fn dot_bf16_by_halves<S: Simd>(simd: S, a: S::Vector, b: S::Vector, sum: S::Vector) -> S::Vector {
+    simd.mul_add(simd.even_bf16(a), simd.even_bf16(b), simd.mul_add(simd.odd_bf16(a), simd.odd_bf16(b), sum))
+}
+
+/// Implements primitives whose bodies are intrinsics of the implementing instruction set.
+#[cfg(target_arch = "x86_64")]
+macro_rules! intrinsics {
+    ($(fn $name:ident($this:ident $(, $argument:ident: $type:ty)*) $(-> $result:ty)? $body:block)*) => {$(
+        #[inline(always)]
+        fn $name($this $(, $argument: $type)*) $(-> $result)? {
+            // SAFETY: `self` proves that the processor has the instructions, and none of them takes a pointer.
+            unsafe { $body }
+        }
+    )*};
+}
+#[cfg(target_arch = "x86_64")]
+use intrinsics;

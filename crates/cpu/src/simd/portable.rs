@@ -1,0 +1,173 @@
+//! Plain arrays, which the compiler turns into whatever vectors the target always has.
+
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+
+use super::{LANES, Simd};
+
+#[derive(Clone, Copy)]
+pub struct Portable;
+
+type Lanes = [f32; LANES];
+
+/// 64-bit Arm always has a fused multiply-add, and twice the registers of SSE2.
+const ARM: bool = cfg!(target_arch = "aarch64");
+
+#[inline(always)]
+fn each(lane: impl Fn(usize) -> f32) -> Lanes {
+    let mut lanes = [0.0; LANES];
+    for (index, number) in lanes.iter_mut().enumerate() {
+        *number = lane(index);
+    }
+    lanes
+}
+
+#[inline(always)]
+fn fold_halves(mut lanes: Lanes, combine: impl Fn(f32, f32) -> f32) -> f32 {
+    for half in [8, 4, 2, 1] {
+        for lane in 0..half {
+            lanes[lane] = combine(lanes[lane], lanes[lane + half]);
+        }
+    }
+    lanes[0]
+}
+
+#[inline(always)]
+fn larger(a: f32, b: f32) -> f32 {
+    if a > b { a } else { b }
+}
+
+#[inline(always)]
+fn bf16_bits(number: f32) -> u32 {
+    let bits = number.to_bits();
+    if number.is_nan() { 0x7fc0 } else { (bits + 0x7fff + (bits >> 16 & 1)) >> 16 }
+}
+
+impl Simd for Portable {
+    type Vector = Lanes;
+
+    const TILE_ROWS: usize = if ARM { 6 } else { 2 };
+    const ACCUMULATORS: usize = Self::TILE_ROWS;
+
+    #[inline(never)]
+    fn enter<T>(self, body: impl FnOnce() -> T) -> T {
+        body()
+    }
+
+    #[inline(always)]
+    fn splat(self, number: f32) -> Lanes {
+        [number; LANES]
+    }
+
+    #[inline(always)]
+    fn add(self, a: Lanes, b: Lanes) -> Lanes {
+        each(|i| a[i] + b[i])
+    }
+
+    #[inline(always)]
+    fn sub(self, a: Lanes, b: Lanes) -> Lanes {
+        each(|i| a[i] - b[i])
+    }
+
+    #[inline(always)]
+    fn mul(self, a: Lanes, b: Lanes) -> Lanes {
+        each(|i| a[i] * b[i])
+    }
+
+    #[inline(always)]
+    fn div(self, a: Lanes, b: Lanes) -> Lanes {
+        each(|i| a[i] / b[i])
+    }
+
+    #[inline(always)]
+    fn mul_add(self, a: Lanes, b: Lanes, c: Lanes) -> Lanes {
+        each(|i| if ARM { a[i].mul_add(b[i], c[i]) } else { a[i] * b[i] + c[i] })
+    }
+
+    #[inline(always)]
+    fn max(self, a: Lanes, b: Lanes) -> Lanes {
+        each(|i| larger(a[i], b[i]))
+    }
+
+    #[inline(always)]
+    fn min(self, a: Lanes, b: Lanes) -> Lanes {
+        each(|i| if a[i] < b[i] { a[i] } else { b[i] })
+    }
+
+    #[inline(always)]
+    fn round(self, a: Lanes) -> Lanes {
+        const NO_FRACTION_BITS: f32 = 1.5 * (1 << 23) as f32;
+        each(|i| a[i] + NO_FRACTION_BITS - NO_FRACTION_BITS)
+    }
+
+    #[inline(always)]
+    fn scale(self, a: Lanes, n: Lanes) -> Lanes {
+        // Adding 2²³ moves the biased exponent into the low bits.
+        let biased = self.min(self.max(self.add(n, self.splat(127.0)), self.zero()), self.splat(255.0));
+        each(|i| a[i] * f32::from_bits((biased[i] + (1 << 23) as f32).to_bits() << 23))
+    }
+
+    #[inline(always)]
+    fn select(self, mask: u16, set: Lanes, clear: Lanes) -> Lanes {
+        each(|i| if mask & 1 << i != 0 { set[i] } else { clear[i] })
+    }
+
+    #[inline(always)]
+    fn sum_lanes(self, a: Lanes) -> f32 {
+        fold_halves(a, |a, b| a + b)
+    }
+
+    #[inline(always)]
+    fn max_lanes(self, a: Lanes) -> f32 {
+        fold_halves(a, larger)
+    }
+
+    #[inline(always)]
+    fn transpose(self, square: &mut [Lanes; LANES]) {
+        let before = *square;
+        for (column, row) in square.iter_mut().enumerate() {
+            *row = each(|i| before[i][column]);
+        }
+    }
+
+    #[inline(always)]
+    fn widen_bf16(self, numbers: [u16; LANES]) -> Lanes {
+        each(|i| f32::from_bits(u32::from(numbers[i]) << 16))
+    }
+
+    #[inline(always)]
+    fn widen_f16(self, numbers: [u16; LANES]) -> Lanes {
+        let mut lanes = self.zero();
+        numbers.map(f16::from_bits).convert_to_f32_slice(&mut lanes);
+        lanes
+    }
+
+    #[inline(always)]
+    fn narrow_bf16(self, first: Lanes, second: Lanes) -> Lanes {
+        let numbers = [first, second];
+        let numbers = numbers.as_flattened();
+        self.pair_bf16(each(|i| numbers[2 * i]), each(|i| numbers[2 * i + 1]))
+    }
+
+    #[inline(always)]
+    fn narrow_f16(self, first: Lanes, second: Lanes) -> Lanes {
+        let mut numbers = [f16::ZERO; 2 * LANES];
+        numbers.convert_from_f32_slice([first, second].as_flattened());
+        each(|i| f32::from_bits(u32::from(numbers[2 * i].to_bits()) | u32::from(numbers[2 * i + 1].to_bits()) << 16))
+    }
+
+    #[inline(always)]
+    fn pair_bf16(self, even: Lanes, odd: Lanes) -> Lanes {
+        each(|i| f32::from_bits(bf16_bits(even[i]) | bf16_bits(odd[i]) << 16))
+    }
+
+    #[inline(always)]
+    fn even_bf16(self, pairs: Lanes) -> Lanes {
+        each(|i| f32::from_bits(pairs[i].to_bits() << 16))
+    }
+
+    #[inline(always)]
+    fn odd_bf16(self, pairs: Lanes) -> Lanes {
+        each(|i| f32::from_bits(pairs[i].to_bits() & 0xffff_0000))
+    }
+}

@@ -1,0 +1,48 @@
+//! The shared suite, on every instruction set that this processor has.
+
+use monojog_cpu::{Level, Settings, compile};
+use monojog_ops::FloatFormat::{self, Bf16, F16, F32};
+use monojog_ops::Formats;
+use monojog_ops::conformance::{PAGES, Trial, cases};
+
+fn conform(weights: FloatFormat, activations: FloatFormat, cache: FloatFormat) {
+    let formats = Formats { weights, activations, cache };
+    println!("{formats:?} on {:?}", Level::available());
+    for case in cases() {
+        let trial = Trial::new(&case, formats);
+        for level in Level::available() {
+            let backend =
+                |threads| compile(&case.plan, &trial.weights, Settings { level, threads, formats, pages: PAGES });
+            let expected = trial.check_accuracy(&mut *backend(1).unwrap());
+            for threads in [1, 3] {
+                trial.check_same_bits(&mut *backend(threads).unwrap(), &expected);
+            }
+        }
+    }
+}
+
+#[test]
+fn f32_weights() {
+    conform(F32, F32, F32);
+}
+
+#[test]
+fn f16_weights() {
+    conform(F16, F32, F16);
+}
+
+#[test]
+fn bf16_weights_widened() {
+    conform(Bf16, F32, Bf16);
+}
+
+#[test]
+fn bf16_weights_with_f32_cache() {
+    conform(Bf16, F32, F32);
+}
+
+/// Levels without the BF16 instruction run its stand-in.
+#[test]
+fn bf16_products() {
+    conform(Bf16, Bf16, Bf16);
+}

@@ -1,0 +1,119 @@
+//! Small plans that reach every operation, alone and in the patterns that back ends fuse.
+
+use crate::{Activation, Bias, Builder, Heads, Plan, Rope, RopeScaling, Value};
+
+pub(super) const VOCABULARY: usize = 83;
+
+/// A plan and the length of the sequence to try it on.
+pub struct Case {
+    /// What it covers.
+    pub name: String,
+    /// The plan.
+    pub plan: Plan,
+    pub(super) tokens: usize,
+    /// The matrix products on the longest path, whose rounding errors add in quadrature.
+    pub(super) depth: f64,
+}
+
+fn case(name: String, width: usize, tokens: usize, depth: u8, body: impl FnOnce(&mut Builder, Value) -> Value) -> Case {
+    let mut net = Builder::default();
+    let (x, _) = net.embed("tokens", VOCABULARY, width);
+    let output = body(&mut net, x);
+    Case { name, plan: net.finish(output), tokens, depth: depth.into() }
+}
+
+/// Every case. Widths fall on and off the edges of vectors, tiles and blocks.
+pub fn cases() -> Vec<Case> {
+    let mut cases = Vec::new();
+    for width in [1, 7, 64, 531] {
+        let mut add = |name: &str, body: &dyn Fn(&mut Builder, Value) -> Value| {
+            cases.push(case(format!("{name}, width {width}"), width, 21, 1, body));
+        };
+        add("embedding", &|_, x| x);
+        add("learned positions", &|net, x| net.learned_positions("positions", x, 21));
+        add("sinusoidal positions", &|net, x| net.sinusoidal_positions(x));
+        add("LayerNorm", &|net, x| net.layer_norm("norm", x, 1e-5));
+        add("RMSNorm", &|net, x| net.rms_norm("norm", x, 1e-6));
+        add("product", &|net, x| net.multiply(x, x));
+        for activation in [Activation::Gelu, Activation::GeluTanh, Activation::Silu, Activation::Relu] {
+            add(&format!("{activation:?}"), &|net, x| {
+                let square = net.multiply(x, x);
+                let cube = net.multiply(square, x);
+                net.activate(cube, activation)
+            });
+        }
+    }
+    for (inputs, outputs, tokens) in [(1, 3, 9), (33, 17, 40), (64, 64, 13), (515, 130, 50), (1100, 70, 200)] {
+        for bias in [Bias::With, Bias::Without] {
+            let name = format!("linear {inputs} to {outputs}, {bias:?} bias");
+            cases.push(case(name, inputs, tokens, 1, |net, x| net.linear("linear", x, outputs, bias)));
+        }
+    }
+    cases.push(case("GELU feed-forward with a residual".into(), 45, 60, 2, |net, x| {
+        let change = net.feed_forward(["up", "down"], x, 601, Activation::GeluTanh, Bias::With);
+        net.add(x, change)
+    }));
+    cases.push(case("gated feed-forward with a residual".into(), 80, 60, 3, |net, x| {
+        let change = net.gated_feed_forward(["gate", "up", "down"], x, 210, Activation::Silu, Bias::With);
+        net.add(change, x)
+    }));
+    cases.extend(rotary_cases());
+    for (query, kv, size, tokens) in
+        [(1, 1, 1, 9), (6, 2, 10, 70), (2, 2, 64, 600), (8, 1, 16, 300), (3, 1, 80, 270), (1, 1, 300, 66)]
+    {
+        let heads = Heads { query, kv, size };
+        cases.push(case(format!("attention, {heads:?}"), query * size, tokens, 2, |net, query| {
+            let (key, _) = net.embed("keys", VOCABULARY, kv * size);
+            let (value, _) = net.embed("values", VOCABULARY, kv * size);
+            net.attention([query, key, value], heads, heads.scale())
+        }));
+    }
+    cases.push(two_blocks());
+    cases
+}
+
+fn rotary_cases() -> impl Iterator<Item = Case> {
+    let (factor, original_context) = (4.0, 16);
+    let scalings = [
+        (64, RopeScaling::None),
+        (10, RopeScaling::Linear { factor }),
+        (80, RopeScaling::Llama3 { factor, low_freq_factor: 1.0, high_freq_factor: 4.0, original_context }),
+        (
+            16,
+            RopeScaling::Yarn {
+                factor,
+                beta_fast: 32.0,
+                beta_slow: 1.0,
+                truncate: true,
+                amplitude: 1.1,
+                original_context,
+            },
+        ),
+    ];
+    scalings.into_iter().map(|(size, scaling)| {
+        case(format!("rotary {scaling:?}"), 5 * size, 70, 1, |net, x| net.rotate(x, &Rope::new(size, 1e4, scaling)))
+    })
+}
+
+fn two_blocks() -> Case {
+    let heads = Heads { query: 4, kv: 2, size: 16 };
+    let rope = Rope::new(heads.size, 1e4, RopeScaling::None);
+    let mut net = Builder::default();
+    let (mut x, table) = net.embed("tokens", VOCABULARY, 48);
+    for layer in ["0", "1"] {
+        x = net.scope(layer, |net| {
+            let normed = net.rms_norm("attention_norm", x, 1e-6);
+            let [query, key, value] =
+                [("query", 64), ("key", 32), ("value", 32)].map(|(name, n)| net.linear(name, normed, n, Bias::Without));
+            let [query, key] = [query, key].map(|rows| net.rotate(rows, &rope));
+            let mixed = net.attention([query, key, value], heads, heads.scale());
+            let change = net.linear("output", mixed, 48, Bias::Without);
+            let x = net.add(x, change);
+            let normed = net.layer_norm("feed_forward_norm", x, 1e-5);
+            let change = net.gated_feed_forward(["gate", "up", "down"], normed, 100, Activation::Silu, Bias::Without);
+            net.add(x, change)
+        });
+    }
+    let logits = net.tied_linear(table, x);
+    Case { name: "two blocks and a tied output layer".into(), plan: net.finish(logits), tokens: 280, depth: 15.0 }
+}

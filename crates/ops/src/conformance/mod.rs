@@ -1,0 +1,127 @@
+//! The suite that every back end must pass: accuracy against the f64 reference, and the same bits however the
+//! tokens are fed. Each check panics with the name of the case that failed.
+
+mod cases;
+mod random_weights;
+
+use std::ops::Range;
+
+pub use cases::{Case, cases};
+pub use random_weights::RandomWeights;
+
+use crate::{Backend, Chunk, FloatFormat, Formats, PAGE_TOKENS, PageId, reference};
+
+/// The pages that a back end under test must have.
+pub const PAGES: usize = 48;
+
+/// The error allowed in any format, in units of f32's last place, relative to the output's root mean square.
+const LAST_PLACES: f64 = 4.0;
+
+/// The root mean square of `actual - exact` over that of `exact`. It is NaN if either holds one.
+pub fn relative_error(actual: impl IntoIterator<Item = f64>, exact: &[f64]) -> f64 {
+    let actual: Vec<f64> = actual.into_iter().collect();
+    assert_eq!(actual.len(), exact.len(), "the lengths differ");
+    let error: f64 = actual.iter().zip(exact).map(|(a, b)| (a - b).powi(2)).sum();
+    (error / exact.iter().map(|x| x * x).sum::<f64>().max(f64::MIN_POSITIVE)).sqrt()
+}
+
+/// A case with its weights and the answers that a back end is held to.
+pub struct Trial<'a> {
+    /// The plan under test.
+    pub case: &'a Case,
+    /// Its weights.
+    pub weights: RandomWeights<'a>,
+    tokens: Vec<u32>,
+    exact: Vec<f64>,
+    allowed_error: f64,
+}
+
+impl<'a> Trial<'a> {
+    /// Works out the exact answer, and allows twice the error of storing every tensor in the narrowest format that
+    /// the back end keeps activations in.
+    pub fn new(case: &'a Case, formats: Formats) -> Self {
+        let weights = RandomWeights::new(&case.plan, formats.weights);
+        let mut random = fastrand::Rng::with_seed(7);
+        let tokens: Vec<u32> = (0..case.tokens).map(|_| random.u32(..cases::VOCABULARY as u32)).collect();
+        let run = |round: &dyn Fn(f64) -> f64| {
+            reference::run(&case.plan, &weights, &tokens, round).expect("the weights are in memory").concat()
+        };
+        let attends = case.plan.attention_heads().next().is_some();
+        let narrowest: FloatFormat = if attends { formats.cache } else { formats.activations };
+        let exact = run(&|x| x);
+        let plain_error = relative_error(run(&|x| narrowest.round(x)), &exact);
+        let allowed_error = (2.0 * plain_error).max(LAST_PLACES * f64::from(f32::EPSILON) * case.depth.sqrt());
+        Self { case, weights, tokens, exact, allowed_error }
+    }
+
+    /// Checks one pass over the whole sequence against the reference, and returns it.
+    pub fn check_accuracy(&self, backend: &mut dyn Backend) -> Vec<f32> {
+        let output = self.feed(backend, &self.tokens, 0..self.tokens.len(), &self.pages(0));
+        let error = relative_error(output.iter().map(|&x| x.into()), &self.exact);
+        assert!(error <= self.allowed_error, "{}: error {error:e} is over {:e}", self.case.name, self.allowed_error);
+        output
+    }
+
+    /// Checks that `expected` comes out again in chunks of many sizes, beside another sequence, from copied pages,
+    /// with fewer rows wanted, and with later tokens changed.
+    pub fn check_same_bits(&self, backend: &mut dyn Backend, expected: &[f32]) {
+        let (tokens, width) = (&self.tokens, self.case.plan.output_width());
+        let check = |how: &str, output: &[f32], positions: Range<usize>| {
+            let expected = &expected[positions.start * width..positions.end * width];
+            let same = output.iter().map(|x| x.to_bits()).eq(expected.iter().map(|x| x.to_bits()));
+            assert!(same, "{}: positions {positions:?} differ {how}", self.case.name);
+        };
+        let (pages, mate_pages, copied_pages) = (self.pages(0), self.pages(1), self.pages(2));
+        let mate_tokens: Vec<u32> = tokens.iter().rev().copied().collect();
+
+        let (mut start, mut sizes) = (0, [2, 3, 1, 1, 7, 13, 1, 32, 5, 70, 1, 4].into_iter().cycle());
+        while start < tokens.len() {
+            let end = tokens.len().min(start + sizes.next().unwrap_or(1));
+            let outputs = if end % 3 == 0 { 1 } else { end - start };
+            let mate = Chunk { tokens: &mate_tokens[start..end], start, pages: &mate_pages, outputs: end % 2 };
+            let own = Chunk { tokens: &tokens[start..end], start, pages: &pages, outputs };
+            let output = self.step(backend, &[mate, own]);
+            check("in chunks beside another sequence", &output[mate.outputs * width..], end - outputs..end);
+            start = end;
+        }
+
+        let last = tokens.len() - 1;
+        for (&from, &to) in pages.iter().zip(&copied_pages) {
+            backend.copy_page(from, to);
+        }
+        check("alone on copied pages", &self.feed(backend, tokens, last..last + 1, &copied_pages), last..last + 1);
+
+        let kept = tokens.len() / 2 + 1;
+        let changed = [&tokens[..kept], &mate_tokens[kept..]].concat();
+        check("when later tokens change", &self.feed(backend, &changed, 0..last + 1, &pages)[..kept * width], 0..kept);
+    }
+
+    /// One of three page tables, interleaved and descending so that no page follows its neighbour in memory.
+    fn pages(&self, table: usize) -> Vec<PageId> {
+        (0..self.tokens.len().div_ceil(PAGE_TOKENS)).map(|page| PAGES - 1 - table - 3 * page).collect()
+    }
+
+    fn feed(&self, backend: &mut dyn Backend, tokens: &[u32], positions: Range<usize>, pages: &[PageId]) -> Vec<f32> {
+        let (start, outputs) = (positions.start, positions.len());
+        self.step(backend, &[Chunk { tokens: &tokens[positions], start, pages, outputs }])
+    }
+
+    fn step(&self, backend: &mut dyn Backend, chunks: &[Chunk<'_>]) -> Vec<f32> {
+        let rows: usize = chunks.iter().map(|chunk| chunk.outputs).sum();
+        let mut output = vec![f32::NAN; rows * self.case.plan.output_width()];
+        backend.step(chunks, &mut output).expect("the step fits in memory");
+        output
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::relative_error;
+
+    #[test]
+    fn a_nan_on_either_side_is_within_no_bound() {
+        assert!(relative_error([f64::NAN, 1.0], &[1.0, 1.0]).is_nan());
+        assert!(relative_error([1.0, 1.0], &[f64::NAN, 1.0]).is_nan());
+        assert_eq!(relative_error([3.0, 5.0], &[3.0, 4.0]), 0.2);
+    }
+}

@@ -1,0 +1,23 @@
+//! What each operation of a transformer means, apart from any device.
+//!
+//! A model is a [`Plan`], written with a [`Builder`]. A [`Backend`] runs it one [`Chunk`] list at a time, and
+//! [`reference`] says in plain f64 what the result must be.
+
+#![forbid(unsafe_code)]
+
+mod backend;
+mod builder;
+#[cfg(feature = "conformance")]
+pub mod conformance;
+mod format;
+mod plan;
+mod positions;
+pub mod reference;
+mod weights;
+
+pub use backend::{Backend, Chunk, PAGE_TOKENS, PageId};
+pub use builder::{Bias, Builder};
+pub use format::{FloatFormat, Formats};
+pub use plan::{Activation, Heads, Index, Node, NormKind, Op, Plan, Value, Weight, WeightId};
+pub use positions::{Rope, RopeScaling, sinusoid};
+pub use weights::{MatrixView, WeightSource};

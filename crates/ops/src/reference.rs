@@ -1,0 +1,113 @@
+//! Every operation in plain f64, written to be read. Back ends are tested against it.
+
+use std::f64::consts::{PI, SQRT_2};
+use std::io;
+
+use crate::{Activation, Heads, Index, NormKind, Op, Plan, Rope, Value, WeightId, WeightSource, sinusoid};
+
+/// `[row][column]`.
+pub type Matrix = Vec<Vec<f64>>;
+
+/// The output of `plan` for one whole sequence, a row per token.
+///
+/// `round` is applied to every weight and every operation's result. The identity gives the exact answer; rounding
+/// to a format gives what a framework does that stores each tensor in it.
+pub fn run(plan: &Plan, source: &dyn WeightSource, tokens: &[u32], round: impl Fn(f64) -> f64) -> io::Result<Matrix> {
+    let mut weights: Vec<Matrix> = Vec::new();
+    for (id, weight) in plan.weights().iter().enumerate() {
+        source.with_rows(WeightId(id), 0..weight.rows(), &mut |view| {
+            let numbers: Vec<f64> = view.numbers().map(|number| round(number.into())).collect();
+            weights.push(numbers.chunks(weight.columns()).map(<[f64]>::to_vec).collect());
+        })?;
+    }
+    let vector = |id: WeightId| weights[id.0][0].as_slice();
+    let biased = |row: Vec<f64>, bias: Option<WeightId>| match bias {
+        Some(bias) => zip_with(&row, vector(bias), |x, bias| x + bias),
+        None => row,
+    };
+
+    let mut values: Vec<Matrix> = Vec::new();
+    for node in plan.nodes() {
+        let row_at = |position: usize| {
+            let row = |value: Value| values[value.0][position].as_slice();
+            match node.op {
+                Op::Embed { table, index: Index::Token } => weights[table.0][tokens[position] as usize].clone(),
+                Op::Embed { table, index: Index::Position } => weights[table.0][position].clone(),
+                Op::Sinusoid => (0..node.width).map(|column| sinusoid(position, column, node.width)).collect(),
+                Op::Norm { input, kind, gain, bias, epsilon } => {
+                    biased(zip_with(&normalise(row(input), kind, epsilon.into()), vector(gain), |x, g| x * g), bias)
+                }
+                Op::Linear { input, weight, bias } => {
+                    biased(weights[weight.0].iter().map(|weights| dot(row(input), weights)).collect(), bias)
+                }
+                Op::Activate { input, activation } => row(input).iter().map(|&x| activate(activation, x)).collect(),
+                Op::Add(left, right) => zip_with(row(left), row(right), |a, b| a + b),
+                Op::Multiply(left, right) => zip_with(row(left), row(right), |a, b| a * b),
+                Op::Rotate { input, ref rope } => rotate(row(input), rope, position),
+                Op::Attention { query, key, value, heads, scale } => {
+                    attend(row(query), &values[key.0][..=position], &values[value.0][..=position], heads, scale.into())
+                }
+            }
+        };
+        let rows = (0..tokens.len()).map(|position| row_at(position).into_iter().map(&round).collect()).collect();
+        values.push(rows);
+    }
+    Ok(values.pop().unwrap_or_default())
+}
+
+fn zip_with(left: &[f64], right: &[f64], combine: impl Fn(f64, f64) -> f64) -> Vec<f64> {
+    left.iter().zip(right).map(|(&a, &b)| combine(a, b)).collect()
+}
+
+fn dot(left: &[f64], right: &[f64]) -> f64 {
+    left.iter().zip(right).map(|(a, b)| a * b).sum()
+}
+
+fn normalise(row: &[f64], kind: NormKind, epsilon: f64) -> Vec<f64> {
+    let mean = match kind {
+        NormKind::Layer => row.iter().sum::<f64>() / row.len() as f64,
+        NormKind::Rms => 0.0,
+    };
+    let variance = row.iter().map(|x| (x - mean).powi(2)).sum::<f64>() / row.len() as f64;
+    row.iter().map(|x| (x - mean) / (variance + epsilon).sqrt()).collect()
+}
+
+fn activate(activation: Activation, x: f64) -> f64 {
+    match activation {
+        Activation::Gelu => 0.5 * x * (1.0 + libm::erf(x / SQRT_2)),
+        Activation::GeluTanh => 0.5 * x * (1.0 + ((2.0 / PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh()),
+        Activation::Silu => x / (1.0 + (-x).exp()),
+        Activation::Relu => x.max(0.0),
+    }
+}
+
+fn rotate(row: &[f64], rope: &Rope, position: usize) -> Vec<f64> {
+    let mut rotated = row.to_vec();
+    for head in rotated.chunks_mut(rope.head_size()) {
+        let (firsts, seconds) = head.split_at_mut(rope.head_size() / 2);
+        for ((first, second), (sine, cosine)) in firsts.iter_mut().zip(seconds).zip(rope.turns(position)) {
+            let (sine, cosine) = (f64::from(sine), f64::from(cosine));
+            (*first, *second) = (*first * cosine - *second * sine, *second * cosine + *first * sine);
+        }
+    }
+    rotated
+}
+
+fn softmax(scores: &[f64]) -> Vec<f64> {
+    let largest = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+    let total: f64 = scores.iter().map(|score| (score - largest).exp()).sum();
+    scores.iter().map(|score| (score - largest).exp() / total).collect()
+}
+
+fn attend(query: &[f64], keys: &[Vec<f64>], values: &[Vec<f64>], heads: Heads, scale: f64) -> Vec<f64> {
+    let mut mixed = Vec::new();
+    for (head, query) in query.chunks(heads.size).enumerate() {
+        let first = head / heads.group() * heads.size;
+        let scores: Vec<f64> = keys.iter().map(|key| dot(query, &key[first..first + heads.size]) * scale).collect();
+        let weights = softmax(&scores);
+        for column in first..first + heads.size {
+            mixed.push(weights.iter().zip(values).map(|(weight, value)| weight * value[column]).sum());
+        }
+    }
+    mixed
+}
