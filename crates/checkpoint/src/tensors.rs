@@ -1,0 +1,155 @@
+//! Weights in safetensors files, whole or in shards.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use memmap2::{Mmap, MmapOptions};
+use monojog_ops::FloatFormat;
+use safetensors::{Dtype, SafeTensorError, SafeTensors};
+use serde::Deserialize;
+
+use crate::repository::{is_plain_path, read_json};
+use crate::{Error, Repository};
+
+const WHOLE: &str = "model.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
+const PICKLES: [&str; 2] = ["pytorch_model.bin", "pytorch_model.bin.index.json"];
+
+/// How much of two tensors is compared at a time.
+const COMPARED_BYTES: usize = 4 << 20;
+
+#[derive(Deserialize)]
+struct ShardIndex {
+    weight_map: BTreeMap<String, String>,
+}
+
+/// One stored array.
+pub struct Tensor {
+    /// Its axes, outermost first.
+    pub shape: Vec<usize>,
+    dtype: Dtype,
+    file: Arc<File>,
+    bytes: Range<usize>,
+}
+
+impl Tensor {
+    /// Its number format, or the name of its type if that is none of ours.
+    pub fn format(&self) -> Result<FloatFormat, String> {
+        match self.dtype {
+            Dtype::F32 => Ok(FloatFormat::F32),
+            Dtype::F16 => Ok(FloatFormat::F16),
+            Dtype::BF16 => Ok(FloatFormat::Bf16),
+            other => Err(other.to_string()),
+        }
+    }
+
+    /// Maps some of its bytes. They count against the process only until the map is dropped.
+    pub fn map(&self, bytes: Range<usize>) -> io::Result<impl AsRef<[u8]> + use<>> {
+        assert!(bytes.end <= self.bytes.len());
+        map(&self.file, self.bytes.start + bytes.start..self.bytes.start + bytes.end)
+    }
+
+    /// Whether the two are the same in type, shape and every bit.
+    pub fn equals(&self, other: &Self) -> io::Result<bool> {
+        if (self.dtype, &self.shape) != (other.dtype, &other.shape) {
+            return Ok(false);
+        }
+        for start in (0..self.bytes.len()).step_by(COMPARED_BYTES) {
+            let bytes = start..self.bytes.len().min(start + COMPARED_BYTES);
+            if self.map(bytes.clone())?.as_ref() != other.map(bytes)?.as_ref() {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+}
+
+fn map(file: &File, bytes: Range<usize>) -> io::Result<Mmap> {
+    // SAFETY: the map is read only while a model loads, and any bytes are valid numbers. As with every reader that
+    // maps files, another program must not cut the file short in that time.
+    unsafe { MmapOptions::new().offset(bytes.start as u64).len(bytes.len()).map(file) }
+}
+
+/// Every tensor of a model, by name.
+pub struct Tensors(BTreeMap<String, Tensor>);
+
+impl Tensors {
+    /// Whether [`open`](Self::open) can start without a download.
+    pub fn are_local(repository: &Repository) -> bool {
+        repository.local(WHOLE).or_else(|| repository.local(INDEX)).is_some()
+    }
+
+    /// Reads and checks the headers, after downloading the files if need be.
+    pub fn open(repository: &Repository) -> Result<Self, Error> {
+        let mut tensors = Self(BTreeMap::new());
+        let only_shards = repository.local(INDEX).is_some() && repository.local(WHOLE).is_none();
+        if !only_shards && let Some(path) = repository.fetch(WHOLE)? {
+            tensors.add_file(&path, |_| true)?;
+        } else if let Some(path) = repository.fetch(INDEX)? {
+            tensors.add_shards(repository, &path)?;
+        } else if PICKLES.iter().any(|file| repository.has(file)) {
+            return Err(Error::OnlyPickles(repository.name().into()));
+        } else {
+            return Err(Error::MissingFile { model: repository.name().into(), file: format!("{WHOLE} or {INDEX}") });
+        }
+        Ok(tensors)
+    }
+
+    /// The tensor called `name`.
+    pub fn get(&self, name: &str) -> Option<&Tensor> {
+        self.0.get(name)
+    }
+
+    /// Each tensor's name and shape.
+    pub fn shapes(&self) -> BTreeMap<&str, &[usize]> {
+        self.0.iter().map(|(name, tensor)| (name.as_str(), tensor.shape.as_slice())).collect()
+    }
+
+    fn add_shards(&mut self, repository: &Repository, index_path: &Path) -> Result<(), Error> {
+        let ShardIndex { weight_map } = read_json(index_path)?;
+        let shards: BTreeSet<&String> = weight_map.values().collect();
+        if let Some(shard) = shards.iter().find(|shard| !is_plain_path(shard) || !shard.ends_with(".safetensors")) {
+            let cause = format!("it names {shard:?}, which is not a safetensors file inside the model's folder");
+            return Err(Error::damaged(index_path, cause));
+        }
+        for shard in shards {
+            // Where two shards hold a tensor, the index says which one counts.
+            self.add_file(&repository.require(shard)?, |name| weight_map.get(name).is_none_or(|home| home == shard))?;
+        }
+        match weight_map.iter().find(|(name, _)| !self.0.contains_key(*name)) {
+            Some((name, shard)) => Err(Error::damaged(index_path, format!("{shard} does not hold {name:?}"))),
+            None => Ok(()),
+        }
+    }
+
+    fn add_file(&mut self, path: &Path, wanted: impl Fn(&str) -> bool) -> Result<(), Error> {
+        let file = Arc::new(File::open(path).map_err(Error::io(path))?);
+        let length = file.metadata().map_err(Error::io(path))?.len() as usize;
+        let whole = map(&file, 0..length).map_err(Error::io(path))?;
+        let (header, metadata) = SafeTensors::read_metadata(&whole).map_err(|error| {
+            let cause = match error {
+                _ if whole.starts_with(b"version https://git-lfs") => {
+                    "it is a Git LFS pointer, not the weights (`git lfs pull` fetches them)".into()
+                }
+                SafeTensorError::MetadataIncompleteBuffer
+                | SafeTensorError::InvalidHeaderLength
+                | SafeTensorError::HeaderTooSmall => {
+                    format!("its {length} bytes are not as many as its header says, so it was probably cut off")
+                }
+                other => format!("its safetensors header is corrupt ({other})"),
+            };
+            Error::damaged(path, cause)
+        })?;
+        let data = size_of::<u64>() + header;
+        for (name, info) in metadata.tensors().into_iter().filter(|(name, _)| wanted(name)) {
+            let bytes = data + info.data_offsets.0..data + info.data_offsets.1;
+            self.0
+                .insert(name, Tensor { shape: info.shape.clone(), dtype: info.dtype, file: Arc::clone(&file), bytes });
+        }
+        Ok(())
+    }
+}

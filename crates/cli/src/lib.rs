@@ -1,0 +1,59 @@
+//! The `monojog` command. It only translates: every feature is in the `monojog` crate.
+
+#![forbid(unsafe_code)]
+
+mod bench;
+mod chat;
+mod info;
+mod model;
+mod run;
+mod terminal;
+
+use std::ffi::OsString;
+use std::io;
+
+use clap::{Parser, Subcommand};
+
+/// Run transformer models fast on a CPU, with the same bits every time.
+#[derive(Parser)]
+#[command(name = "monojog", bin_name = "monojog", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Reply to a prompt or to piped input; with neither, chat
+    Run(run::Arguments),
+    /// Show a model's shape and memory, and how this machine runs it
+    Info(info::Arguments),
+    /// Time prefill and decoding
+    Bench(bench::Arguments),
+}
+
+/// Runs the command line `arguments`, the program's name first, and returns the exit status.
+pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    let outcome = match Arguments::try_parse_from(arguments).map(|arguments| arguments.command) {
+        Ok(Command::Run(arguments)) => run::main(&arguments),
+        Ok(Command::Info(arguments)) => info::main(&arguments),
+        Ok(Command::Bench(arguments)) => bench::main(&arguments),
+        Err(usage) => {
+            let _ = usage.print();
+            return usage.exit_code() as u8;
+        }
+    };
+    match outcome {
+        Ok(()) => 0,
+        // The reader has all that it wants, as `head` does.
+        Err(error)
+            if error.downcast_ref().is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe) =>
+        {
+            0
+        }
+        Err(error) => {
+            terminal::note(&format!("error: {error:#}"));
+            1
+        }
+    }
+}

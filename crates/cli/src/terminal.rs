@@ -1,0 +1,71 @@
+//! Results go to standard output, and everything else to standard error.
+
+use std::io::{self, IsTerminal, Write};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use anyhow::{Context, Result};
+use indicatif::{ProgressBar, ProgressStyle};
+use monojog::{Download, OnDownload};
+use serde::Serialize;
+
+/// Smaller downloads are over before anyone could read about them.
+const REPORTED_BYTES: u64 = 1_000_000;
+
+/// `text` with control characters spelled out, so that a model or its files cannot drive the terminal.
+fn harmless(text: &str) -> String {
+    let mut shown = String::new();
+    for character in text.chars() {
+        match character {
+            '\r' => {}
+            '\n' | '\t' => shown.push(character),
+            _ if character.is_control() => shown.extend(character.escape_default()),
+            _ => shown.push(character),
+        }
+    }
+    shown
+}
+
+/// Writes part of the result now.
+pub fn print(text: &str) -> Result<()> {
+    let mut out = io::stdout().lock();
+    let written =
+        if out.is_terminal() { out.write_all(harmless(text).as_bytes()) } else { out.write_all(text.as_bytes()) };
+    written.and_then(|()| out.flush()).context("cannot write the output")
+}
+
+pub fn print_json(value: &impl Serialize) -> Result<()> {
+    print(&(serde_json::to_string(value)? + "\n"))
+}
+
+/// Prints names and values in two columns.
+pub fn print_table(rows: &[(&str, String)]) -> Result<()> {
+    let width = rows.iter().map(|(name, _)| name.len()).max().unwrap_or(0);
+    print(&rows.iter().map(|(name, value)| format!("{name:width$}  {value}\n")).collect::<String>())
+}
+
+/// A line for the person, not for the pipe. Nothing can be done if it cannot be written.
+pub fn note(line: &str) {
+    let _ = writeln!(io::stderr(), "{}", harmless(line));
+}
+
+/// Shows each large download: as a bar on a terminal, and otherwise as one line.
+pub fn download_progress() -> OnDownload {
+    let current: Mutex<Option<(String, ProgressBar)>> = Mutex::default();
+    Arc::new(move |Download { file, done, total }| {
+        if total < REPORTED_BYTES {
+            return;
+        }
+        let mut current = current.lock().unwrap_or_else(PoisonError::into_inner);
+        current.take_if(|(shown, _)| shown != file);
+        let (_, bar) = current.get_or_insert_with(|| {
+            note(&format!("Downloading {file} ({} MB)", total / 1_000_000));
+            let style =
+                ProgressStyle::with_template("{wide_bar} {decimal_bytes} at {decimal_bytes_per_sec}, {eta} left");
+            (file.into(), ProgressBar::new(total).with_position(done).with_style(style.expect("the template is valid")))
+        });
+        bar.set_position(done);
+        if done >= total {
+            bar.finish_and_clear();
+        }
+    })
+}

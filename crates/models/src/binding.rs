@@ -1,0 +1,69 @@
+//! Matching a plan's weights to the tensors in a checkpoint.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use monojog_ops::{Plan, Weight};
+
+use crate::{Error, Family, OUTPUT_WEIGHT};
+
+/// Where a weight is in a stored tensor.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Binding {
+    /// The tensor's name.
+    pub tensor: String,
+    /// The tensor's shape.
+    pub shape: Vec<usize>,
+    /// The index of the weight's first number.
+    pub offset: usize,
+    /// The numbers from one row of the weight to the next, and from one column to the next.
+    pub strides: [usize; 2],
+}
+
+impl Binding {
+    /// A tensor with the weight's own name and shape.
+    pub fn as_is(weight: &Weight) -> Self {
+        Self { tensor: weight.name.clone(), shape: weight.shape.clone(), offset: 0, strides: [weight.columns(), 1] }
+    }
+
+    /// The same, stored as `[inputs, outputs]`.
+    pub fn transposed(weight: &Weight) -> Self {
+        Self { shape: vec![weight.columns(), weight.rows()], strides: [1, weight.rows()], ..Self::as_is(weight) }
+    }
+
+    /// Part `index` of `count` such tensors, joined along their last axis into `tensor`.
+    pub fn joined(mut self, tensor: String, index: usize, count: usize) -> Self {
+        let last = self.shape.len() - 1;
+        let outer = usize::from(self.strides[0] == 1 && last > 0);
+        self.offset = index * self.shape[last];
+        self.shape[last] *= count;
+        self.strides[outer] *= count;
+        Self { tensor, ..self }
+    }
+}
+
+/// The binding of each weight of `plan`, checked against the `stored` names and shapes. Every stored tensor must be
+/// used or spare.
+pub fn bind(family: &dyn Family, plan: &Plan, stored: &BTreeMap<&str, &[usize]>) -> Result<Vec<Binding>, Error> {
+    let tied = plan.weights().iter().all(|weight| weight.name != OUTPUT_WEIGHT);
+    let mut bindings = Vec::new();
+    for (index, weight) in plan.weights().iter().enumerate() {
+        let binding = family.binding(weight);
+        // The first weight is the embedding table. Of a tied pair, a checkpoint may have kept either name.
+        let names = [
+            Some(&*binding.tensor),
+            binding.tensor.strip_prefix(family.prefix()),
+            (tied && index == 0).then_some(OUTPUT_WEIGHT),
+        ];
+        let found = names.into_iter().flatten().find_map(|name| stored.get_key_value(name));
+        let (&name, &shape) = found.ok_or_else(|| Error::MissingTensor(binding.tensor.clone()))?;
+        if shape != binding.shape {
+            return Err(Error::WrongShape { name: name.into(), stored: shape.into(), expected: binding.shape });
+        }
+        bindings.push(Binding { tensor: name.into(), ..binding });
+    }
+    let used: BTreeSet<&str> = bindings.iter().map(|binding| &*binding.tensor).chain([OUTPUT_WEIGHT]).collect();
+    match stored.keys().find(|name| !used.contains(*name) && !family.is_spare(name)) {
+        Some(name) => Err(Error::UnusedTensor((*name).into())),
+        None => Ok(bindings),
+    }
+}

@@ -1,0 +1,72 @@
+//! Timing a model through the calls that users make.
+
+use std::time::Instant;
+
+use monojog_cpu::{Level, measure_ceilings};
+
+use crate::infer::MOST_SEQUENCES;
+use crate::{Ceilings, Error, GenerateOptions, LoadOptions, Model, Stream};
+
+/// What to time.
+#[derive(Clone, Copy, Debug)]
+pub struct Workload {
+    /// The tokens in each stream's prompt.
+    pub prompt: usize,
+    /// The tokens that each stream decodes after its first.
+    pub generate: usize,
+    /// The requests that run at once.
+    pub streams: usize,
+}
+
+/// Rates by the wall clock, over all streams.
+#[derive(Clone, Copy, Debug)]
+pub struct Speed {
+    /// Prompt tokens per second, until every stream has its first token.
+    pub prefill_tokens_per_s: f64,
+    /// Generated tokens per second from then on; 0 if there were none.
+    pub decode_tokens_per_s: f64,
+}
+
+impl Model {
+    /// Times one run of greedy generation on fresh random prompts, which share no prefix with earlier ones.
+    pub fn bench(&self, Workload { prompt, generate, streams }: Workload) -> Result<Speed, Error> {
+        Error::unless((1..=MOST_SEQUENCES).contains(&streams), || {
+            format!("streams must be from 1 to {MOST_SEQUENCES}")
+        })?;
+        let context = self.info.context;
+        Error::unless(prompt.saturating_add(generate) < context, || {
+            format!(
+                "a prompt of {prompt} tokens, its first token and {generate} more do not fit the context of {context}"
+            )
+        })?;
+        let options = GenerateOptions { temperature: Some(0.0), ignore_eos: true, ..Default::default() };
+        let random_prompt = |_| (0..prompt).map(|_| fastrand::u32(..self.info.vocabulary as u32)).collect();
+        let prompts: Vec<Vec<u32>> = (0..streams).map(random_prompt).collect();
+
+        self.scheduler.lock().forget_prefixes();
+        let start = Instant::now();
+        let mut streams: Vec<Stream> =
+            prompts.iter().map(|ids| self.stream(ids, &options)).collect::<Result<_, _>>()?;
+        let count = streams.len();
+        // Requests are served in order, so the last is the last to start decoding.
+        streams[count - 1].next().transpose()?;
+        let prefill = start.elapsed();
+
+        let generated = |streams: &mut [Stream]| streams.iter_mut().map(Stream::skip_ready).sum::<Result<usize, _>>();
+        generated(&mut streams)?;
+        let start = Instant::now();
+        let last = streams[count - 1].by_ref().take(generate).try_fold(0, |tokens, piece| piece.map(|_| tokens + 1))?;
+        let decode = start.elapsed();
+        Ok(Speed {
+            prefill_tokens_per_s: (count * prompt) as f64 / prefill.as_secs_f64(),
+            decode_tokens_per_s: (last + generated(&mut streams)?) as f64 / decode.as_secs_f64().max(f64::MIN_POSITIVE),
+        })
+    }
+}
+
+impl LoadOptions {
+    /// Measures the memory bandwidth and multiply-add rates that a model loaded with these options is bound by.
+    pub fn measure_ceilings(&self) -> Result<Ceilings, Error> {
+        Ok(measure_ceilings(Level::detect()?, self.checked_threads()?)?)
+    }
+}

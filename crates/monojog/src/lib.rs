@@ -1,0 +1,49 @@
+//! Runs transformer models on a CPU: fast, with the reference's answers, and with the same bits every time.
+//!
+//! A [`Model`] comes from a Hugging Face id or a folder. It can be shared between threads, and whatever they ask of
+//! it at the same time is computed together.
+//!
+//! ```no_run
+//! use monojog::{GenerateOptions, LoadOptions, Message, Model, Prompt};
+//!
+//! let model = Model::load("HuggingFaceTB/SmolLM2-360M-Instruct", &LoadOptions::default())?;
+//!
+//! // A chat reply, through the model's template.
+//! let reply = model.chat(&[Message::user("Why is the sky blue?")], &GenerateOptions::default())?;
+//! println!("{}", reply.text);
+//!
+//! // A seeded continuation of raw text, streamed.
+//! let options = GenerateOptions { max_tokens: Some(64), temperature: Some(0.8), seed: Some(1), ..Default::default() };
+//! for piece in model.stream("Once upon a time", &options)? {
+//!     print!("{}", piece?.text);
+//! }
+//!
+//! // Several prompts at once, each with the reply that it would get alone.
+//! let replies = model.generate_batch(&[Prompt::Text("One,"), Prompt::Text("এক,")], &options)?;
+//! assert_eq!(replies.len(), 2);
+//!
+//! // The logits of every position.
+//! let ids = model.encode("আমি ভাত খাই")?;
+//! assert_eq!(model.logits(&ids)?.len(), ids.len() * model.info().vocabulary);
+//! # Ok::<(), monojog::Error>(())
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod bench;
+mod error;
+mod infer;
+mod load;
+mod model;
+
+pub use bench::{Speed, Workload};
+pub use error::Error;
+pub use infer::{FinishReason, GenerateOptions, Piece, Prompt, Reply, Stream};
+pub use load::{Dtype, Info, LoadOptions};
+pub use model::Model;
+pub use monojog_checkpoint::{Download, HubSettings, OnDownload};
+pub use monojog_cpu::Ceilings;
+pub use monojog_text::Message;
+
+/// The model that the command line runs unless told otherwise.
+pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";

@@ -1,0 +1,29 @@
+//! What this process may use of the machine.
+
+use std::thread;
+
+use sysinfo::{MemoryRefreshKind, System};
+
+/// The physical cores, within the process's affinity and its container's quota.
+pub fn cores() -> usize {
+    let allowed = thread::available_parallelism().map_or(1, usize::from);
+    System::physical_core_count().unwrap_or(allowed).clamp(1, allowed)
+}
+
+/// The bytes that can be taken without swapping, within the limits of the container and the process.
+pub fn available_memory() -> usize {
+    let mut system = System::new();
+    system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
+    let machine = Some(system.available_memory()).filter(|&bytes| bytes > 0);
+    let container = system.cgroup_limits().map(|limits| limits.total_memory.saturating_sub(limits.rss));
+    let least = [machine, container, address_space()].into_iter().flatten().min();
+    least.map_or(usize::MAX, |bytes| bytes.try_into().unwrap_or(usize::MAX))
+}
+
+/// What `ulimit -v` leaves beside the program, its stacks and its allocator's arenas.
+fn address_space() -> Option<u64> {
+    #[cfg(target_os = "linux")]
+    return Some(rustix::process::getrlimit(rustix::process::Resource::As).current?.saturating_sub(512 << 20));
+    #[cfg(not(target_os = "linux"))]
+    None
+}

@@ -1,0 +1,159 @@
+//! A loaded model, and the requests that it takes.
+
+use std::sync::Arc;
+
+use monojog_text::{ChatTemplate, Message, TextStream, Tokenizer};
+use parking_lot::FairMutex;
+
+use crate::infer::{Event, Generation, Sampler, Scheduler, Task, Ticket};
+use crate::load::Defaults;
+use crate::{Error, GenerateOptions, Info, Prompt, Reply, Stream};
+
+/// A prompt's text may have this many bytes for each token of context, or this many in all. More could never fit,
+/// and is refused before the slow work of encoding it.
+const BYTES_PER_TOKEN: usize = 64;
+const BYTES_ALWAYS_ENCODED: usize = 1 << 20;
+
+/// A language model, ready to run. See the [crate's example](crate).
+pub struct Model {
+    pub(crate) info: Info,
+    pub(crate) defaults: Defaults,
+    pub(crate) tokenizer: Option<Arc<Tokenizer>>,
+    /// A broken template fails only the requests that need it.
+    pub(crate) template: Option<Result<ChatTemplate, monojog_text::Error>>,
+    pub(crate) scheduler: Arc<FairMutex<Scheduler>>,
+}
+
+impl Model {
+    /// Its shape, and how it runs here.
+    pub fn info(&self) -> &Info {
+        &self.info
+    }
+
+    /// Whether it can [`chat`](Self::chat).
+    pub fn has_chat_template(&self) -> bool {
+        self.template.is_some()
+    }
+
+    /// The token ids of `text` as a raw prompt.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>, Error> {
+        Ok(self.tokenizer()?.encode(text)?)
+    }
+
+    /// The text of `ids`, special tokens included.
+    pub fn decode(&self, ids: &[u32]) -> Result<String, Error> {
+        let tokenizer = self.tokenizer()?;
+        check_ids(ids, self.info.vocabulary.max(tokenizer.vocabulary()))?;
+        Ok(tokenizer.decode(ids))
+    }
+
+    /// The token ids that the model sees for `prompt`.
+    pub fn prompt_ids(&self, prompt: Prompt<'_>) -> Result<Vec<u32>, Error> {
+        let check_bytes = |bytes: usize| {
+            let context = self.info.context;
+            Error::unless(bytes <= BYTES_ALWAYS_ENCODED.max(BYTES_PER_TOKEN * context), || {
+                format!("the prompt has {bytes} bytes, far more than the context of {context} tokens holds; shorten it")
+            })
+        };
+        match prompt {
+            Prompt::Tokens(ids) => Ok(ids.to_vec()),
+            Prompt::Text(text) => check_bytes(text.len()).and_then(|()| self.encode(text)),
+            Prompt::Chat(messages) => {
+                Error::unless(!messages.is_empty(), || "the conversation has no messages".into())?;
+                check_bytes(messages.iter().map(|message| message.role.len() + message.content.len()).sum())?;
+                Ok(self.tokenizer()?.encode_chat(self.template()?, messages)?)
+            }
+        }
+    }
+
+    /// The logits after each of `ids`, as `[ids.len()][vocabulary]`.
+    pub fn logits(&self, ids: &[u32]) -> Result<Vec<f32>, Error> {
+        self.last_logits(ids, ids.len())
+    }
+
+    /// The last `count` rows of [`logits`](Self::logits). Earlier tokens are cheaper, and can come from the cache.
+    pub fn last_logits(&self, ids: &[u32], count: usize) -> Result<Vec<f32>, Error> {
+        self.check_prompt(ids, 0)?;
+        Error::unless((1..=ids.len()).contains(&count), || {
+            format!("{count} rows of logits were asked of {} tokens", ids.len())
+        })?;
+        let (mut logits, numbers) = (Vec::new(), count * self.info.vocabulary);
+        logits
+            .try_reserve_exact(numbers)
+            .map_err(|_| Error::Invalid(format!("{count} rows of logits do not fit in memory")))?;
+        let ticket = Ticket::submit(&self.scheduler, ids.to_vec(), Task::Score { from: ids.len() - count });
+        while logits.len() < numbers {
+            if let Some(Event::Logits(rows)) = ticket.advance()? {
+                logits.extend(rows);
+            }
+        }
+        Ok(logits)
+    }
+
+    /// The whole reply to `prompt`. Text and token ids are continued as they are, with no chat template.
+    pub fn generate<'a>(&self, prompt: impl Into<Prompt<'a>>, options: &GenerateOptions) -> Result<Reply, Error> {
+        self.stream(prompt, options)?.finish()
+    }
+
+    /// The assistant's next turn.
+    pub fn chat(&self, messages: &[Message], options: &GenerateOptions) -> Result<Reply, Error> {
+        self.generate(Prompt::Chat(messages), options)
+    }
+
+    /// The replies to all `prompts`, in order, computed together.
+    pub fn generate_batch(&self, prompts: &[Prompt<'_>], options: &GenerateOptions) -> Result<Vec<Reply>, Error> {
+        let streams: Result<Vec<_>, _> = prompts.iter().map(|&prompt| self.stream(prompt, options)).collect();
+        streams?.into_iter().map(Stream::finish).collect()
+    }
+
+    /// The reply to `prompt`, a token at a time. The request is checked now, and runs as the stream is read.
+    pub fn stream<'a>(&self, prompt: impl Into<Prompt<'a>>, options: &GenerateOptions) -> Result<Stream, Error> {
+        let prompt = prompt.into();
+        let sampling = self.defaults.sampling_for(options)?;
+        options.check_ending()?;
+        if !options.stop.is_empty() {
+            self.tokenizer()?;
+        }
+        let ids = self.prompt_ids(prompt)?;
+        self.check_prompt(&ids, 1)?;
+
+        let is_chat = matches!(prompt, Prompt::Chat(_));
+        let end_of_turn = || self.tokenizer.as_ref()?.token_id(self.template().ok()?.end_token()?);
+        let mut end_tokens = self.defaults.end_tokens.clone();
+        end_tokens.extend(end_of_turn().filter(|_| is_chat));
+        end_tokens.retain(|_| !options.ignore_eos);
+
+        // Some models have more output rows than their tokenizer has tokens.
+        let choices = self.tokenizer.as_ref().map_or(usize::MAX, |tokenizer| tokenizer.vocabulary());
+        let sampler = Sampler::new(sampling, options.seed.unwrap_or_else(|| fastrand::u64(..)), choices);
+        let text = self.tokenizer.clone().map(|tokenizer| TextStream::new(tokenizer, if is_chat { &[] } else { &ids }));
+        let most_tokens = options.max_tokens.unwrap_or(usize::MAX).min(self.info.context - ids.len());
+        let generation = Generation::new(sampler, text, options.stop.clone(), end_tokens, most_tokens);
+        let prompt_tokens = ids.len();
+        Ok(Stream::new(Ticket::submit(&self.scheduler, ids, Task::Generate(Box::new(generation))), prompt_tokens))
+    }
+
+    /// Checks that `ids` are a prompt with `room` for more tokens after it.
+    fn check_prompt(&self, ids: &[u32], room: usize) -> Result<(), Error> {
+        Error::unless(!ids.is_empty(), || "the prompt is empty".into())?;
+        if ids.len() + room > self.info.context {
+            return Err(Error::PromptTooLong { tokens: ids.len(), context: self.info.context });
+        }
+        check_ids(ids, self.info.vocabulary)
+    }
+
+    fn tokenizer(&self) -> Result<&Tokenizer, Error> {
+        self.tokenizer.as_deref().ok_or(Error::NoTokenizer)
+    }
+
+    fn template(&self) -> Result<&ChatTemplate, Error> {
+        self.template.as_ref().ok_or(Error::NoChatTemplate)?.as_ref().map_err(|error| error.clone().into())
+    }
+}
+
+fn check_ids(ids: &[u32], vocabulary: usize) -> Result<(), Error> {
+    match ids.iter().find(|&&id| id as usize >= vocabulary) {
+        Some(id) => Err(Error::Invalid(format!("token id {id} is outside the model's vocabulary of {vocabulary}"))),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,28 @@
+//! Text into tokens and back: tokenizers, chat templates, streaming and stop strings.
+
+#![forbid(unsafe_code)]
+
+mod python_json;
+mod stop;
+mod stream;
+mod template;
+mod tokenizer;
+
+pub use stop::StopStrings;
+pub use stream::TextStream;
+pub use template::{ChatTemplate, Message};
+pub use tokenizer::Tokenizer;
+
+/// Why text could not be turned into tokens.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    /// The tokenizer's file is not one.
+    #[error("tokenizer.json is damaged: {0}")]
+    TokenizerFile(String),
+    /// The tokenizer failed on some text.
+    #[error("the tokenizer cannot encode the text: {0}")]
+    Encode(String),
+    /// The chat template is malformed, or refused the conversation.
+    #[error("the model's chat template failed: {0}")]
+    Template(String),
+}

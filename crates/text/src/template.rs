@@ -1,0 +1,114 @@
+//! A model's chat template, rendered as transformers renders it.
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::Serde;
+use minijinja::{AutoEscape, Environment, ErrorKind};
+use regex::Regex;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use crate::{Error, python_json};
+
+const NAME: &str = "chat template";
+
+/// The most bytes in a template. Published ones stay under 20,000.
+const LONGEST_SOURCE: usize = 1 << 20;
+
+/// The work that one rendering may do. A unit is one instruction, or about 64 bytes of data made.
+const FUEL: u64 = 5_000_000;
+
+/// One turn of a conversation.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Message {
+    /// Who speaks: `system`, `user` or `assistant`.
+    pub role: String,
+    /// What they say.
+    pub content: String,
+}
+
+impl Message {
+    /// Instructions for the whole conversation.
+    pub fn system(content: impl Into<String>) -> Self {
+        Self { role: "system".into(), content: content.into() }
+    }
+
+    /// The user's turn.
+    pub fn user(content: impl Into<String>) -> Self {
+        Self { role: "user".into(), content: content.into() }
+    }
+
+    /// The model's turn.
+    pub fn assistant(content: impl Into<String>) -> Self {
+        Self { role: "assistant".into(), content: content.into() }
+    }
+}
+
+/// A compiled template. It can reach no file, and its work is limited.
+pub struct ChatTemplate {
+    environment: Environment<'static>,
+    /// `bos_token` and the like.
+    special_tokens: Map<String, Value>,
+}
+
+impl ChatTemplate {
+    /// The template in `file`, the text of `chat_template.jinja`, or else the one in the tokenizer's `config`.
+    pub fn find(file: Option<&str>, config: &Map<String, Value>) -> Option<Result<Self, Error>> {
+        let inline = || match config.get("chat_template")? {
+            Value::Array(named) => named.iter().find(|one| one["name"] == "default")?["template"].as_str(),
+            one => one.as_str(),
+        };
+        let tokens = config.iter().filter(|(key, _)| key.ends_with("_token"));
+        let tokens = tokens
+            .filter_map(|(key, token)| Some((key.clone(), token.get("content").unwrap_or(token).as_str()?.into())));
+        file.or_else(inline).map(|source| Self::new(source, tokens.collect()))
+    }
+
+    fn new(source: &str, special_tokens: Map<String, Value>) -> Result<Self, Error> {
+        if source.len() > LONGEST_SOURCE {
+            return Err(Error::Template(format!("it is longer than the limit of {LONGEST_SOURCE} bytes")));
+        }
+        let mut environment = Environment::new();
+        environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(explain)?);
+        environment.set_auto_escape_callback(|_| AutoEscape::None);
+        environment.set_fuel(Some(FUEL));
+        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        environment.add_filter("tojson", python_json::tojson);
+        environment.add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
+        environment.add_function("strftime_now", |format: &str| {
+            jiff::fmt::strtime::format(format, &jiff::Zoned::now()).map_err(invalid)
+        });
+
+        // Jinja reads every line ending as a line feed. A `generation` block only marks text for training.
+        let generation = Regex::new(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})").expect("the pattern is valid");
+        let source = generation.replace_all(&source.replace("\r\n", "\n"), "${1}with${2}").into_owned();
+        environment.add_template_owned(NAME, source).map_err(explain)?;
+        Ok(Self { environment, special_tokens })
+    }
+
+    /// The conversation as text, followed by the start of the assistant's turn.
+    pub fn render(&self, messages: &[Message]) -> Result<String, Error> {
+        let mut variables =
+            json!({ "messages": messages, "add_generation_prompt": true, "tools": null, "documents": null });
+        for (name, token) in &self.special_tokens {
+            variables[name] = token.clone();
+        }
+        self.environment.get_template(NAME).and_then(|template| template.render(Serde(variables))).map_err(explain)
+    }
+
+    /// The token that ends a turn, by the tokenizer's config.
+    pub fn end_token(&self) -> Option<&str> {
+        self.special_tokens.get("eos_token")?.as_str()
+    }
+}
+
+pub(crate) fn invalid(cause: impl ToString) -> minijinja::Error {
+    minijinja::Error::new(ErrorKind::InvalidOperation, cause.to_string())
+}
+
+fn explain(error: minijinja::Error) -> Error {
+    let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
+    let spent = causes
+        .filter_map(|cause| cause.downcast_ref::<minijinja::Error>())
+        .any(|cause| cause.kind() == ErrorKind::OutOfFuel);
+    Error::Template(if spent { format!("it went past its limit of {FUEL} steps of work") } else { error.to_string() })
+}

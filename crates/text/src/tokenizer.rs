@@ -1,0 +1,174 @@
+//! A model's tokenizer, exactly as its `tokenizer.json` has it.
+
+use std::collections::{HashMap, HashSet};
+use std::str::FromStr;
+
+use aho_corasick::AhoCorasick;
+use serde_json::Value;
+use tokenizers::{Decoder, Model, OffsetType, PreTokenizer};
+
+use crate::{ChatTemplate, Error, Message};
+
+/// Turns text into token ids and back.
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    /// One more than the largest id.
+    vocabulary: usize,
+    special: HashSet<u32>,
+    /// Finds control tokens in text, and says of each pattern whether it is a special token or only a tag.
+    controls: (AhoCorasick, Vec<bool>),
+    spelling: Spelling,
+}
+
+/// How tokens spell bytes that are not whole characters.
+enum Spelling {
+    /// Each character of every token stands for a byte.
+    ByteLevel(HashMap<char, u8>),
+    /// A token such as `<0xE0>` is one byte.
+    ByteFallback,
+    WholeCharacters,
+}
+
+impl Tokenizer {
+    /// Reads a `tokenizer.json`. Any truncation and padding saved in it are switched off.
+    pub fn from_json(json: &str) -> Result<Self, Error> {
+        let damaged = |error: tokenizers::Error| Error::TokenizerFile(error.to_string());
+        let mut inner = tokenizers::Tokenizer::from_str(json).map_err(damaged)?;
+        inner.with_padding(None).with_truncation(None).map_err(damaged)?;
+
+        let added = inner.get_added_tokens_decoder();
+        let is_tag = |text: &str| text.len() > 2 && matches!(text.as_bytes(), [b'<', .., b'>'] | [b'[', .., b']']);
+        let controls = added.values().filter(|token| token.special || is_tag(&token.content));
+        let (patterns, are_special): (Vec<_>, Vec<_>) = controls.map(|token| (&token.content, token.special)).unzip();
+        let controls = (AhoCorasick::new(patterns).map_err(|error| damaged(error.into()))?, are_special);
+
+        let decoder = serde_json::to_value(inner.get_decoder()).map_err(|error| damaged(error.into()))?;
+        let spelling = if uses(&decoder, "ByteLevel") {
+            Spelling::ByteLevel(byte_level_alphabet())
+        } else if uses(&decoder, "ByteFallback") {
+            Spelling::ByteFallback
+        } else {
+            Spelling::WholeCharacters
+        };
+
+        // Ids are nearly always dense, which spares copying the whole vocabulary to find the largest.
+        let (model, count) = (inner.get_model(), inner.get_model().get_vocab_size() as u32);
+        let dense = (0..count).all(|id| model.id_to_token(id).is_some());
+        let last = if dense { count.checked_sub(1) } else { model.get_vocab().into_values().max() };
+        let vocabulary = added.keys().copied().chain(last).max().map_or(0, |last| last as usize + 1);
+        let special = added.iter().filter(|(_, token)| token.special).map(|(&id, _)| id).collect();
+        Ok(Self { inner, vocabulary, special, controls, spelling })
+    }
+
+    /// One more than the largest id.
+    pub fn vocabulary(&self) -> usize {
+        self.vocabulary
+    }
+
+    /// The id of a token, by its spelling in the vocabulary.
+    pub fn token_id(&self, token: &str) -> Option<u32> {
+        self.inner.token_to_id(token)
+    }
+
+    /// Whether `id` is a special token, which a reply's text leaves out.
+    pub fn is_special(&self, id: u32) -> bool {
+        self.special.contains(&id)
+    }
+
+    /// The ids of a raw prompt, with whatever the tokenizer adds to one, such as a start token.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>, Error> {
+        let encoding = self.inner.encode_fast(text, true).map_err(|error| Error::Encode(error.to_string()))?;
+        Ok(encoding.get_ids().to_vec())
+    }
+
+    /// The ids of a conversation, ready for the assistant's reply.
+    ///
+    /// Only the template can yield control tokens: the same characters inside a message stay text. The exception is
+    /// a tag that is not special, such as `<think>`, in the assistant's own earlier turns.
+    pub fn encode_chat(&self, template: &ChatTemplate, messages: &[Message]) -> Result<Vec<u32>, Error> {
+        // A private-use character goes inside each such token, and comes out once control tokens have been found.
+        let texts = messages.iter().flat_map(|message| [&message.role, &message.content]);
+        let taken: HashSet<char> = texts.flat_map(|text| text.chars()).filter(|&c| c >= '\u{100000}').collect();
+        let marker = ('\u{100000}'..=char::MAX).find(|character| !taken.contains(character));
+        let marker = marker.ok_or_else(|| Error::Encode("it holds every private-use character".into()))?;
+        let marked = messages.iter().map(|Message { role, content }| Message {
+            role: self.mark_controls(role, marker, true),
+            content: self.mark_controls(content, marker, role != "assistant"),
+        });
+        let text = template.render(&marked.collect::<Vec<_>>())?;
+        self.encode_marked(&text, marker).map_err(|error| Error::Encode(error.to_string()))
+    }
+
+    fn mark_controls(&self, text: &str, marker: char, tags_too: bool) -> String {
+        let (finder, are_special) = &self.controls;
+        let found = finder.find_overlapping_iter(text).filter(|found| tags_too || are_special[found.pattern()]);
+        let starts: HashSet<usize> = found.map(|found| found.start()).collect();
+        text.char_indices()
+            .flat_map(|(at, character)| [Some(character), starts.contains(&at).then_some(marker)])
+            .flatten()
+            .collect()
+    }
+
+    fn encode_marked(&self, text: &str, marker: char) -> tokenizers::Result<Vec<u32>> {
+        let mut pieces = self.inner.get_added_vocabulary().extract_and_normalize(self.inner.get_normalizer(), text);
+        pieces.normalize(|piece| {
+            piece.filter(|character| character != marker);
+            Ok(())
+        })?;
+        if let Some(pre_tokenizer) = self.inner.get_pre_tokenizer() {
+            pre_tokenizer.pre_tokenize(&mut pieces)?;
+        }
+        pieces.tokenize(|piece| self.inner.get_model().tokenize(piece.get()))?;
+        Ok(pieces.into_encoding(None, 0, OffsetType::None)?.get_ids().to_vec())
+    }
+
+    /// The text of `ids`, special tokens included. Bytes that are not UTF-8 become U+FFFD, and their neighbours stay.
+    pub fn decode(&self, ids: &[u32]) -> String {
+        let bytes = ids.iter().enumerate().flat_map(|(index, &id)| self.token_bytes(id, index == 0));
+        String::from_utf8_lossy(&bytes.collect::<Vec<u8>>()).into_owned()
+    }
+
+    /// The bytes that a token adds to a text; none for an unknown id. Some tokenizers drop a space from the `first`.
+    pub fn token_bytes(&self, id: u32, first: bool) -> Vec<u8> {
+        let Some(token) = self.inner.id_to_token(id) else { return Vec::new() };
+        match &self.spelling {
+            Spelling::ByteLevel(_) if self.inner.get_added_vocabulary().simple_id_to_token(id).is_some() => {
+                token.into_bytes()
+            }
+            Spelling::ByteLevel(alphabet) => {
+                let bytes: Option<Vec<u8>> = token.chars().map(|character| alphabet.get(&character).copied()).collect();
+                bytes.unwrap_or_else(|| token.into_bytes())
+            }
+            Spelling::ByteFallback => fallback_byte(&token).map_or_else(|| self.piece(token, first), |byte| vec![byte]),
+            Spelling::WholeCharacters => self.piece(token, first),
+        }
+    }
+
+    /// What the tokenizer's own decoder makes of one token, alone or after a letter.
+    fn piece(&self, token: String, first: bool) -> Vec<u8> {
+        const LETTER: &str = "a";
+        let tokens = if first { vec![token] } else { vec![LETTER.into(), token] };
+        let text = match self.inner.get_decoder() {
+            Some(decoder) => decoder.decode(tokens).unwrap_or_default(),
+            None => tokens.join(" "),
+        };
+        text.strip_prefix(LETTER).filter(|_| !first).unwrap_or(&text).into()
+    }
+}
+
+/// Whether a decoder, or one in its sequence, is of `kind`.
+fn uses(decoder: &Value, kind: &str) -> bool {
+    decoder["type"] == kind || decoder["decoders"].as_array().is_some_and(|all| all.iter().any(|one| uses(one, kind)))
+}
+
+fn fallback_byte(token: &str) -> Option<u8> {
+    let digits = token.strip_prefix("<0x")?.strip_suffix('>').filter(|digits| digits.len() == 2)?;
+    u8::from_str_radix(digits, 16).ok().filter(|byte| !byte.is_ascii())
+}
+
+/// Printable Latin-1 bytes stand for themselves, and the others take the characters from U+0100 on, in order.
+fn byte_level_alphabet() -> HashMap<char, u8> {
+    let (printable, others): (Vec<u8>, Vec<u8>) =
+        (0..=255).partition(|byte| matches!(byte, 33..=126 | 161..=172 | 174..));
+    printable.into_iter().map(|byte| (byte.into(), byte)).chain(('\u{100}'..).zip(others)).collect()
+}
