@@ -2,12 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
-use std::io;
+
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use memmap2::{Mmap, MmapOptions};
+use memmap2::Mmap;
 use monojog_ops::FloatFormat;
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 use serde::Deserialize;
@@ -22,6 +22,9 @@ const PICKLES: [&str; 2] = ["pytorch_model.bin", "pytorch_model.bin.index.json"]
 /// How much of two tensors is compared at a time.
 const COMPARED_BYTES: usize = 4 << 20;
 
+/// What Linux maps around a page fault.
+const FAULT_BYTES: usize = 64 << 10;
+
 #[derive(Deserialize)]
 struct ShardIndex {
     weight_map: BTreeMap<String, String>,
@@ -32,7 +35,7 @@ pub struct Tensor {
     /// Its axes, outermost first.
     pub shape: Vec<usize>,
     dtype: Dtype,
-    file: Arc<File>,
+    file: Arc<Mmap>,
     bytes: Range<usize>,
 }
 
@@ -47,31 +50,35 @@ impl Tensor {
         }
     }
 
-    /// Maps some of its bytes. They count against the process only until the map is dropped.
-    pub fn map(&self, bytes: Range<usize>) -> io::Result<impl AsRef<[u8]> + use<>> {
-        assert!(bytes.end <= self.bytes.len());
-        map(&self.file, self.bytes.start + bytes.start..self.bytes.start + bytes.end)
+    /// Its numbers, row by row, mapped from the file.
+    pub fn bytes(&self) -> &[u8] {
+        &self.file[self.bytes.clone()]
+    }
+
+    /// Gives the memory behind some of its bytes back to the system. They can still be read, from the file.
+    pub fn release(&self, bytes: Range<usize>) {
+        let (start, length) = (self.bytes.start + bytes.start, self.bytes()[bytes].len());
+        // SAFETY: the map is read-only and backed by the file, so its contents do not change.
+        #[cfg(unix)]
+        let _ = unsafe { self.file.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start, length) };
+    }
+
+    /// Maps it in now. Systems map a run of pages at each fault, so few bytes need touching.
+    pub fn read_ahead(&self) {
+        std::hint::black_box(self.bytes().iter().step_by(FAULT_BYTES).fold(0, |all, byte| all ^ byte));
     }
 
     /// Whether the two are the same in type, shape and every bit.
-    pub fn equals(&self, other: &Self) -> io::Result<bool> {
-        if (self.dtype, &self.shape) != (other.dtype, &other.shape) {
-            return Ok(false);
-        }
-        for start in (0..self.bytes.len()).step_by(COMPARED_BYTES) {
+    pub fn equals(&self, other: &Self) -> bool {
+        let same_piece = |start: usize| {
             let bytes = start..self.bytes.len().min(start + COMPARED_BYTES);
-            if self.map(bytes.clone())?.as_ref() != other.map(bytes)?.as_ref() {
-                return Ok(false);
-            }
-        }
-        Ok(true)
+            let same = self.bytes()[bytes.clone()] == other.bytes()[bytes.clone()];
+            [self, other].iter().for_each(|tensor| tensor.release(bytes.clone()));
+            same
+        };
+        (self.dtype, &self.shape) == (other.dtype, &other.shape)
+            && (0..self.bytes.len()).step_by(COMPARED_BYTES).all(same_piece)
     }
-}
-
-fn map(file: &File, bytes: Range<usize>) -> io::Result<Mmap> {
-    // SAFETY: the map is read only while a model loads, and any bytes are valid numbers. As with every reader that
-    // maps files, another program must not cut the file short in that time.
-    unsafe { MmapOptions::new().offset(bytes.start as u64).len(bytes.len()).map(file) }
 }
 
 /// Every tensor of a model, by name.
@@ -127,12 +134,13 @@ impl Tensors {
     }
 
     fn add_file(&mut self, path: &Path, wanted: impl Fn(&str) -> bool) -> Result<(), Error> {
-        let file = Arc::new(File::open(path).map_err(Error::io(path))?);
-        let length = file.metadata().map_err(Error::io(path))?.len() as usize;
-        let whole = map(&file, 0..length).map_err(Error::io(path))?;
-        let (header, metadata) = SafeTensors::read_metadata(&whole).map_err(|error| {
+        // SAFETY: any bytes are valid numbers, and the header is parsed into a copy. As with every reader that maps
+        // files, another program must not cut the file short while the model loads.
+        let file = Arc::new(File::open(path).and_then(|file| unsafe { Mmap::map(&file) }).map_err(Error::io(path))?);
+        let length = file.len();
+        let (header, metadata) = SafeTensors::read_metadata(&file).map_err(|error| {
             let cause = match error {
-                _ if whole.starts_with(b"version https://git-lfs") => {
+                _ if file.starts_with(b"version https://git-lfs") => {
                     "it is a Git LFS pointer, not the weights (`git lfs pull` fetches them)".into()
                 }
                 SafeTensorError::MetadataIncompleteBuffer

@@ -36,7 +36,7 @@ pub struct Arguments {
 
 pub fn main(arguments: &Arguments) -> Result<()> {
     let &Arguments { prompt, generate, streams, .. } = arguments;
-    let model = arguments.model.load()?;
+    let model = arguments.model.load(false)?;
     let runs = (0..arguments.runs.get()).map(|_| model.bench(Workload { prompt, generate, streams }));
     let runs = runs.collect::<Result<Vec<Speed>, _>>()?;
     let prefill = median(runs.iter().map(|run| run.prefill_tokens_per_s).collect());

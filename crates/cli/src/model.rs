@@ -27,8 +27,9 @@ impl ModelArguments {
         options
     }
 
-    pub fn load(&self) -> Result<Model> {
-        Ok(Model::load(&self.model, &self.options()).inspect(|model| warn(model.info()))?)
+    pub fn load(&self, start_early: bool) -> Result<Model> {
+        let options = LoadOptions { start_early, ..self.options() };
+        Ok(Model::load(&self.model, &options).inspect(|model| warn(model.info()))?)
     }
 
     pub fn describe(&self) -> Result<Info> {

@@ -1,6 +1,7 @@
 //! Running a compiled plan, one step at a time.
 
 use std::io;
+use std::sync::Arc;
 
 use monojog_ops::{Backend, Chunk, FloatFormat, Formats, Index, PAGE_TOKENS, PageId, Plan, Value, WeightSource};
 
@@ -16,6 +17,9 @@ use crate::rowwise::{self, Norm, Pointwise, Turns, for_each_row};
 use crate::simd::Simd;
 use crate::weights::Weights;
 
+/// After an early start, packing is spread over this many steps, so that the reply flows meanwhile.
+const PACKING_STEPS: usize = 16;
+
 /// How to run a plan.
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
@@ -27,28 +31,32 @@ pub struct Settings {
     pub formats: Formats,
     /// The pages of the KV cache. One takes memory only once it is used.
     pub pages: usize,
+    /// Whether to put off packing the weights until after the first output, reading them from their source meanwhile.
+    pub start_early: bool,
 }
 
-/// Packs the weights of `plan` and prepares its kernels. It fails if `source` does, or for want of memory or threads.
-pub fn compile(plan: &Plan, source: &dyn WeightSource, settings: Settings) -> io::Result<Box<dyn Backend>> {
+/// Packs the weights of `plan` and prepares its kernels. It fails for want of memory or threads.
+pub fn compile(plan: &Plan, source: Arc<dyn WeightSource>, settings: Settings) -> io::Result<Box<dyn Backend>> {
     let Formats { weights, activations, cache } = settings.formats;
     assert!(
         activations == FloatFormat::F32 || [weights, activations, cache] == [FloatFormat::Bf16; 3],
         "activations are f32, or bf16 with bf16 weights and cache"
     );
-    with_simd!(settings.level, simd => {
-        let mut pool = Pool::new(settings.threads)?;
-        Ok(Box::new(Cpu {
-            simd,
-            program: Program::new(plan, activations),
-            weights: Weights::load(simd, &mut pool, plan, source, settings.formats)?,
-            cache: Cache::new(plan, cache, settings.pages)?,
-            activations,
-            buffers: Region::new(0)?,
-            partials: Scratch::default(),
-            pool,
-        }))
-    })
+    let mut backend: Box<dyn Backend> = with_simd!(settings.level, simd => Box::new(Cpu {
+        simd,
+        program: Program::new(plan, activations),
+        weights: Weights::new(plan, source, settings.formats)?,
+        cache: Cache::new(plan, cache, settings.pages)?,
+        activations,
+        buffers: Region::new(0)?,
+        partials: Scratch::default(),
+        pool: Pool::new(settings.threads)?,
+        has_answered: false,
+    }));
+    if !settings.start_early {
+        backend.finish_loading();
+    }
+    Ok(backend)
 }
 
 struct Cpu<S> {
@@ -60,6 +68,7 @@ struct Cpu<S> {
     buffers: Region,
     partials: Scratch,
     pool: Pool,
+    has_answered: bool,
 }
 
 /// A step's tokens as rows. Those that want an output come first, so that the end of the plan runs on a prefix.
@@ -98,6 +107,11 @@ impl<'a> Batch<'a> {
 
 impl<S: Simd> Backend for Cpu<S> {
     fn step(&mut self, chunks: &[Chunk<'_>], output: &mut [f32]) -> io::Result<()> {
+        if self.has_answered {
+            self.weights.pack_share(self.simd, &mut self.pool, PACKING_STEPS);
+        }
+        self.has_answered |= !output.is_empty();
+
         let (batch, program) = (Batch::new(chunks), &self.program);
         assert_eq!(output.len(), batch.outputs * program.buffers[program.output.0].width);
         let lines = program.row_blocks * batch.tokens.len() * ROW_LINES;
@@ -126,6 +140,10 @@ impl<S: Simd> Backend for Cpu<S> {
             unsafe { step.run(instruction) };
         }
         Ok(())
+    }
+
+    fn finish_loading(&mut self) {
+        self.weights.pack_share(self.simd, &mut self.pool, 1);
     }
 
     fn copy_page(&mut self, from: PageId, to: PageId) {

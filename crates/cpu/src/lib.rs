@@ -13,6 +13,7 @@ mod linear;
 mod memory;
 mod pack;
 mod pool;
+mod prefetch;
 mod program;
 mod rows;
 mod rowwise;

@@ -10,10 +10,11 @@ use monojog_ops::{Activation, FloatFormat};
 use crate::memory::Scratch;
 use crate::pack::{Panels, line_depth, unpack};
 use crate::pool::Pool;
+use crate::prefetch::Lookahead;
 use crate::rows::{BLOCK_WORDS, ROW_LINES, Rows, vectors};
 use crate::simd::math::activate;
 use crate::simd::{LANES, Line, Simd};
-use crate::tile::{Lookahead, Product, TILE_PANELS, multiply, row_tiles, tile_panels};
+use crate::tile::{Product, TILE_PANELS, multiply, rounds, row_tiles, tile_panels};
 use crate::weights::{Matrix, STRIP, block_panels};
 
 /// The most rows in an item: their sums share the second-level cache with two blocks of weights.
@@ -27,10 +28,13 @@ const TILES_TO_WIDEN: usize = 4;
 /// How far ahead of a lone tile its weights are prefetched, in lines.
 const STREAM_LEAD: usize = 64;
 
+/// The most lines in a block.
+const BLOCK_LINES: usize = BLOCK_WORDS * TILE_PANELS;
+
 /// input · matrixᵀ + bias.
 #[derive(Clone, Copy)]
 pub struct Affine<'a> {
-    pub matrix: Matrix,
+    pub matrix: Matrix<'a>,
     pub bias: Option<&'a [Line]>,
 }
 
@@ -110,20 +114,20 @@ impl Item {
         scratch: &mut Scratch,
     ) {
         let sum_lines = self.rows.len() * TILE_PANELS;
-        let [sums, gate_sums, widened] = scratch.split([sum_lines, sum_lines, BLOCK_WORDS * TILE_PANELS]);
+        let [sums, gate_sums, spare] = scratch.split([sum_lines, sum_lines, 2 * BLOCK_LINES]);
         let matrix = &projection.layer.matrix;
         // SAFETY: as for `project`.
         unsafe {
             if let Finish::Gate(_, gate) = &projection.finish {
                 let next = Some(matrix.block::<S>(self.strip, 0));
-                self.multiply(simd, &gate.matrix, next, gate_sums, widened, |_, _| ());
+                self.multiply(simd, &gate.matrix, next, gate_sums, spare, |_, _| ());
             }
             self.multiply(
                 simd,
                 matrix,
                 next,
                 sums,
-                widened,
+                spare,
                 #[inline(always)]
                 |rows, sums| self.finish(simd, projection, rows, sums, gate_sums),
             );
@@ -135,17 +139,23 @@ impl Item {
     unsafe fn multiply<S: Simd>(
         &self,
         simd: S,
-        matrix: &Matrix,
+        matrix: &Matrix<'_>,
         next: Option<(Panels, usize)>,
         sums: &mut [Line],
-        widened: &mut [Line],
+        spare: &mut [Line],
         done: impl Fn(Range<usize>, &[Line]),
     ) {
         let (tiles, blocks) = (row_tiles::<S>(self.rows.clone()).len(), matrix.blocks());
         let panels = TILE_PANELS.min((matrix.outputs - self.strip * STRIP).div_ceil(LANES));
         let passes = panels.div_ceil(tile_panels::<S>(self.rows.len().div_ceil(tiles)));
+        let (just_packed, widened) = spare.split_at_mut(BLOCK_LINES);
         for block in 0..blocks {
-            let (packed, packed_lines) = matrix.block::<S>(self.strip, block);
+            let (mut packed, packed_lines) = matrix.block::<S>(self.strip, block);
+            if let Some(source) = &matrix.unpacked {
+                packed = block_panels::<S>(just_packed.as_mut_ptr(), matrix.format, packed_lines);
+                // SAFETY: `just_packed` has room for any block.
+                unsafe { matrix.pack_block(simd, source, [self.strip, block], packed) };
+            }
             let (right, lines) = if tiles >= TILES_TO_WIDEN && matrix.format != self.input.format {
                 // SAFETY: the block is packed, and `widened` has room for a block of f32.
                 unsafe { widen(simd, packed, packed_lines, widened) }
@@ -159,9 +169,14 @@ impl Item {
             } else {
                 following
             };
-            let mut far = ahead.map_or(Lookahead::NONE, |(ahead, ahead_lines)| {
-                Lookahead::spread(ahead.at(0, 0), ahead_lines * TILE_PANELS * size_of::<Line>(), tiles * passes * lines)
-            });
+            let mut far =
+                ahead.filter(|_| matrix.unpacked.is_none()).map_or(Lookahead::NONE, |(ahead, ahead_lines)| {
+                    Lookahead::spread(
+                        ahead.at(0, 0),
+                        ahead_lines * TILE_PANELS * size_of::<Line>(),
+                        rounds(tiles * passes * lines),
+                    )
+                });
             let tile_bytes = if tiles > 1 { S::TILE_ROWS * ROW_LINES * size_of::<Line>() } else { 0 };
 
             for rows in row_tiles::<S>(self.rows.clone()) {
@@ -181,7 +196,7 @@ impl Item {
                     sums_stride: TILE_PANELS,
                     accumulate: block > 0,
                     far,
-                    near: Lookahead::spread(next_rows, tile_bytes, passes * lines),
+                    near: Lookahead::spread(next_rows, tile_bytes, rounds(passes * lines)),
                 };
                 // SAFETY: the block's lines cover one block of the input, and `sums` has a strip for each row.
                 unsafe { multiply(simd, &mut product) };

@@ -7,6 +7,7 @@
 use monojog_ops::{FloatFormat, MatrixView};
 
 use crate::memory::Shared;
+use crate::prefetch::{CacheLevel, Lookahead};
 use crate::simd::{LANES, Line, Simd};
 
 /// The inputs that one line covers.
@@ -83,7 +84,7 @@ pub fn pack_line<S: Simd>(simd: S, format: FloatFormat, first: S::Vector, second
 }
 
 /// Packs `inputs` columns of `source` from `first_input` on, and 16 rows from `first_output` on, into the first panel
-/// of `to`. Whatever lies outside `source` is zero.
+/// of `to`. Whatever lies outside `source` is zero. Meanwhile it prefetches the bytes `ahead`.
 ///
 /// # Safety
 /// The panel's lines for that many inputs must be writable.
@@ -94,14 +95,33 @@ pub unsafe fn pack_panel<S: Simd>(
     [first_output, first_input]: [usize; 2],
     inputs: usize,
     to: Panels,
+    (ahead, ahead_bytes): (*const u8, usize),
 ) {
-    let depth = line_depth(to.format);
+    // Neighbouring bf16 numbers are already the pairs that a line holds, so they can move as words.
+    let MatrixView { format, shape: [rows, columns], strides: [row_stride, column_stride], .. } = *source;
+    let are_pairs = [format, to.format] == [FloatFormat::Bf16; 2] && column_stride == 1;
+    let (source, first_input, inputs, format) = if are_pairs && (columns | row_stride | first_input | inputs) % 2 == 0 {
+        let words = MatrixView {
+            format: FloatFormat::F32,
+            shape: [rows, columns / 2],
+            strides: [row_stride / 2, 1],
+            ..*source
+        };
+        (words, first_input / 2, inputs / 2, FloatFormat::F32)
+    } else {
+        (*source, first_input, inputs, to.format)
+    };
+
+    let depth = line_depth(format);
+    let mut ahead = Lookahead::spread(ahead, ahead_bytes, inputs.div_ceil(LANES));
     for input in (0..inputs).step_by(LANES) {
-        let square = load_columns(simd, source, first_output, first_input + input);
-        for column in (0..LANES.min(inputs - input)).step_by(depth) {
-            let line = pack_line(simd, to.format, square[column], square[column + depth - 1]);
-            // SAFETY: this input is below `inputs`.
-            unsafe { simd.store(to.at(0, (input + column) / depth), line) };
+        ahead.round(CacheLevel::Second);
+        let square = load_columns(simd, &source, first_output, first_input + input);
+        let to = to.from(0, input / depth);
+        for line in 0..LANES.min(inputs - input).div_ceil(depth) {
+            let packed = pack_line(simd, format, square[line * depth], square[line * depth + depth - 1]);
+            // SAFETY: this line's first input is below `inputs`.
+            unsafe { simd.store(to.at(0, line), packed) };
         }
     }
 }
@@ -111,7 +131,15 @@ pub unsafe fn pack_panel<S: Simd>(
 fn load_columns<S: Simd>(simd: S, source: &MatrixView<'_>, row: usize, column: usize) -> [S::Vector; LANES] {
     let mut square = [simd.zero(); LANES];
     let [rows, columns] = [source.shape[0].saturating_sub(row), source.shape[1].saturating_sub(column)];
-    if source.strides[0] == 1 && source.strides[1] != 1 {
+    if source.strides[1] == 1 && rows >= LANES && columns >= LANES {
+        let (size, row_bytes) = (source.format.size(), source.strides[0] * source.format.size());
+        let first = source.bytes_from(row, column)[..(LANES - 1) * row_bytes + LANES * size].as_ptr();
+        for (index, vector) in square.iter_mut().enumerate() {
+            // SAFETY: the slice above holds the square.
+            *vector = unsafe { simd.load_as(source.format, first.add(index * row_bytes)) };
+        }
+        simd.transpose(&mut square);
+    } else if source.strides[0] == 1 && source.strides[1] != 1 {
         for (index, vector) in square.iter_mut().enumerate().take(if rows > 0 { columns } else { 0 }) {
             *vector = load_run(simd, source, source.bytes_from(row, column + index), 1, rows);
         }

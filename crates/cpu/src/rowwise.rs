@@ -39,16 +39,20 @@ pub fn for_each_row<S: Simd>(simd: S, pool: &mut Pool, rows: usize, width: usize
 }
 
 #[inline(always)]
-pub unsafe fn embed<S: Simd>(simd: S, table: &Matrix, entry: usize, output: &Rows, row: usize) {
+pub unsafe fn embed<S: Simd>(simd: S, table: &Matrix<'_>, entry: usize, output: &Rows, row: usize) {
     assert!(entry < table.outputs, "entry {entry} is past the end of its table");
     for block in 0..table.blocks() {
         let ((panels, _), inputs) = (table.block::<S>(entry / STRIP, block), table.inputs_of(block));
         for (offset, count) in vectors(inputs.len()) {
             let mut line = Line::default();
             for (lane, number) in line.0[..count].iter_mut().enumerate() {
-                let address = panels.number(entry % STRIP, offset + lane);
-                // SAFETY: the entry and the input are within the table.
-                *number = table.format.decode(unsafe { std::slice::from_raw_parts(address, table.format.size()) });
+                *number = match &table.unpacked {
+                    Some(source) => table.format.round(source.get(entry, inputs.start + offset + lane).into()) as f32,
+                    // SAFETY: the entry and the input are within the table.
+                    None => table.format.decode(unsafe {
+                        std::slice::from_raw_parts(panels.number(entry % STRIP, offset + lane), table.format.size())
+                    }),
+                };
             }
             // SAFETY: see the module.
             unsafe { output.store(simd, row, inputs.start + offset, count, simd.read(&line)) };

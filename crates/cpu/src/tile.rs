@@ -7,8 +7,9 @@ use std::ops::Range;
 use monojog_ops::FloatFormat;
 
 use crate::pack::{Panels, line_depth, unpack};
+use crate::prefetch::{CacheLevel, Lookahead};
 use crate::rows::ROW_LINES;
-use crate::simd::{CacheLevel, LANES, Line, Simd, prefetch};
+use crate::simd::{LANES, Line, Simd};
 
 /// The most panels in a tile.
 pub const TILE_PANELS: usize = 4;
@@ -34,33 +35,10 @@ pub fn row_tiles<S: Simd>(rows: Range<usize>) -> impl ExactSizeIterator<Item = R
     (0..tiles).map(move |tile| start(tile)..start(tile + 1))
 }
 
-/// Memory to bring nearer while a tile is multiplied, at an even pace.
-#[derive(Clone, Copy)]
-pub struct Lookahead {
-    next: *const u8,
-    /// The prefetches in each round, and the bytes between them.
-    count: usize,
-    step: usize,
-}
-
-impl Lookahead {
-    pub const NONE: Self = Self { next: std::ptr::null(), count: 0, step: 0 };
-
-    /// Covers `bytes` from `start` in the course of `lines` lines, which may span several tiles.
-    #[inline(always)]
-    pub fn spread<T>(start: *const T, bytes: usize, lines: usize) -> Self {
-        let rounds = (lines / STRIDE).max(1);
-        let count = bytes.div_ceil(rounds * size_of::<Line>());
-        Self { next: start.cast(), count, step: bytes.div_ceil((rounds * count).max(1)) }
-    }
-
-    #[inline(always)]
-    fn round(&mut self, level: CacheLevel) {
-        for _ in 0..self.count {
-            prefetch(self.next, level);
-            self.next = self.next.wrapping_add(self.step);
-        }
-    }
+/// The rounds of prefetches in tiles that multiply `lines` lines in all.
+#[inline(always)]
+pub fn rounds(lines: usize) -> usize {
+    lines / STRIDE
 }
 
 /// `sums[row][panel] = left[row] · right[panel]`, or `+=`.

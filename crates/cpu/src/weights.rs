@@ -3,10 +3,13 @@
 //! A matrix is `[strip][block][…]`: a *strip* is [`STRIP`] outputs, and a *block* the inputs that one block of
 //! activations covers. Within a block the panels of one tile are interleaved. So a product reads the whole matrix
 //! as one stream. Embedding tables are packed the same way, which lets a tied output layer share them.
+//!
+//! Until a matrix has been packed, products read it from its source and pack each block as they come to it. That gives
+//! the same bits, and lets a model answer before any of its memory has been filled.
 
 use std::io;
 use std::ops::Range;
-use std::sync::Mutex;
+use std::sync::Arc;
 
 use monojog_ops::{FloatFormat, Formats, MatrixView, Plan, Weight, WeightId, WeightSource};
 
@@ -38,15 +41,17 @@ fn lines(weight: &Weight, format: FloatFormat) -> usize {
 
 /// A view of a packed matrix.
 #[derive(Clone, Copy)]
-pub struct Matrix {
+pub struct Matrix<'a> {
     start: Shared<Line>,
+    /// Where to read it while it has not been packed.
+    pub unpacked: Option<MatrixView<'a>>,
     pub format: FloatFormat,
     pub outputs: usize,
     pub inputs: usize,
     pub block_inputs: usize,
 }
 
-impl Matrix {
+impl Matrix<'_> {
     pub fn strips(&self) -> usize {
         self.outputs.div_ceil(STRIP)
     }
@@ -69,20 +74,26 @@ impl Matrix {
         (block_panels::<S>(start, self.format, lines), lines)
     }
 
-    /// Packs `rows`, whose first is the first of `first_strip`.
+    /// Packs one block of one strip of `source` into `to`.
     ///
     /// # Safety
-    /// No other thread may be using those strips.
-    #[inline(always)]
-    unsafe fn pack<S: Simd>(&self, simd: S, first_strip: usize, rows: &MatrixView<'_>) {
-        for panel in 0..rows.shape[0].div_ceil(LANES) {
-            for block in 0..self.blocks() {
-                let (panels, _) = self.block::<S>(first_strip + panel / TILE_PANELS, block);
-                let (inputs, to) = (self.inputs_of(block), panels.from(panel % TILE_PANELS, 0));
-                // SAFETY: the block has lines for its inputs.
-                unsafe { pack_panel(simd, rows, [panel * LANES, inputs.start], inputs.len(), to) };
-            }
-        }
+    /// `to` must have the block's layout, and no other thread may be using it.
+    pub unsafe fn pack_block<S: Simd>(&self, simd: S, source: &MatrixView<'_>, [strip, block]: [usize; 2], to: Panels) {
+        let (inputs, size) = (self.inputs_of(block), source.format.size());
+        // A strip of rows is read in a scattered order, so the next one is prefetched in the order of memory.
+        let next_strip = source.bytes.as_ptr().wrapping_add(((strip + 1) * self.inputs + inputs.start) * STRIP * size);
+        let panel_bytes = if source.strides == [self.inputs, 1] { LANES * inputs.len() * size } else { 0 };
+        simd.enter(
+            #[inline(always)]
+            || {
+                for panel in 0..TILE_PANELS {
+                    let first = [strip * STRIP + panel * LANES, inputs.start];
+                    let ahead = (next_strip.wrapping_add(panel * panel_bytes), panel_bytes);
+                    // SAFETY: the block has lines for its inputs.
+                    unsafe { pack_panel(simd, source, first, inputs.len(), to.from(panel, 0), ahead) };
+                }
+            },
+        );
     }
 }
 
@@ -96,71 +107,92 @@ pub fn block_panels<S: Simd>(start: *mut Line, format: FloatFormat, lines: usize
     }
 }
 
+struct Place {
+    first_line: usize,
+    shape: [usize; 2],
+    is_packed: bool,
+}
+
 /// Every weight of a plan. Gains and biases are f32, padded with zeros to whole lines.
 pub struct Weights {
     region: Region,
-    /// Each weight's first line and shape.
-    places: Vec<(usize, [usize; 2])>,
+    places: Vec<Place>,
     formats: Formats,
+    /// Kept until every matrix is packed.
+    source: Option<Arc<dyn WeightSource>>,
 }
 
 impl Weights {
-    pub fn load<S: Simd>(
-        simd: S,
-        pool: &mut Pool,
-        plan: &Plan,
-        source: &dyn WeightSource,
-        formats: Formats,
-    ) -> io::Result<Self> {
-        let (mut places, mut pieces, mut total) = (Vec::new(), Vec::new(), 0);
+    /// Copies the vectors, and sets memory aside for the matrices.
+    pub fn new(plan: &Plan, source: Arc<dyn WeightSource>, formats: Formats) -> io::Result<Self> {
+        let region = Region::new(weight_bytes(plan, formats.weights) / size_of::<Line>())?;
+        let (mut places, mut front, mut back) = (Vec::new(), 0, region.lines());
         for (id, weight) in plan.weights().iter().enumerate() {
-            places.push((total, [weight.rows(), weight.columns()]));
-            total += lines(weight, formats.weights);
-            let rows = (PIECE_BYTES / (weight.columns() * formats.weights.size()) + 1).next_multiple_of(STRIP);
-            let firsts = (0..weight.rows()).step_by(rows);
-            pieces.extend(firsts.map(|first| (WeightId(id), first..weight.rows().min(first + rows))));
-        }
-        let weights = Self { region: Region::new(total)?, places, formats };
-
-        let outcome = Mutex::new(Ok(()));
-        pool.run(pieces.len(), &|piece, _| {
-            let (id, rows) = pieces[piece].clone();
-            let read = source.with_rows(id, rows.clone(), &mut |view| {
-                assert_eq!(view.shape, [rows.len(), plan.weights()[id.0].columns()]);
-                if plan.weights()[id.0].is_matrix() {
-                    simd.enter(
-                        #[inline(always)]
-                        // SAFETY: pieces are whole strips, and do not overlap.
-                        || unsafe { weights.matrix(id).pack(simd, rows.start / STRIP, &view) },
-                    );
-                } else {
-                    let numbers = weights.region.at(weights.places[id.0].0).cast::<f32>();
-                    // SAFETY: the vector's lines hold its numbers, and it is one piece.
-                    view.numbers().enumerate().for_each(|(index, number)| unsafe { numbers.add(index).write(number) });
+            let (view, shape) = (source.view(WeightId(id)), [weight.rows(), weight.columns()]);
+            assert_eq!(view.shape, shape, "{} has the wrong shape", weight.name);
+            if weight.is_matrix() {
+                places.push(Place { first_line: front, shape, is_packed: false });
+                front += lines(weight, formats.weights);
+            } else {
+                // The vectors go together at the end, so that writing them touches none of the matrices' pages.
+                back -= lines(weight, formats.weights);
+                places.push(Place { first_line: back, shape, is_packed: true });
+                for (index, number) in view.numbers().enumerate() {
+                    // SAFETY: the vector's lines hold its numbers.
+                    unsafe { region.at(back).cast::<f32>().add(index).write(number) };
                 }
-            });
-            if read.is_err() {
-                *outcome.lock().expect("no holder panics") = read;
             }
-        });
-        outcome.into_inner().expect("no holder panics").map(|()| weights)
+        }
+        Ok(Self { region, places, formats, source: Some(source) })
     }
 
-    pub fn matrix(&self, id: WeightId) -> Matrix {
-        let (first, [outputs, inputs]) = self.places[id.0];
-        let block_inputs = BLOCK_WORDS * line_depth(self.formats.activations);
+    /// Packs whole matrices until about one `shares`th of the model is done, or none is left.
+    pub fn pack_share<S: Simd>(&mut self, simd: S, pool: &mut Pool, shares: usize) {
+        let Some(source) = self.source.clone() else { return };
+        let (mut chosen, mut pieces, mut bytes) = (Vec::new(), Vec::new(), 0);
+        for (id, &Place { shape: [rows, columns], .. }) in
+            self.places.iter().enumerate().filter(|(_, place)| !place.is_packed)
+        {
+            if bytes > self.region.lines() * size_of::<Line>() / shares {
+                break;
+            }
+            let row_bytes = columns * self.formats.weights.size();
+            let piece_rows = (PIECE_BYTES / row_bytes + 1).next_multiple_of(STRIP);
+            pieces
+                .extend((0..rows).step_by(piece_rows).map(|first| (WeightId(id), first..rows.min(first + piece_rows))));
+            chosen.push(id);
+            bytes += rows * row_bytes;
+        }
+        pool.run(pieces.len(), &|piece, _| {
+            let (id, rows) = pieces[piece].clone();
+            let (matrix, view) = (self.matrix(id), source.view(id));
+            for strip in rows.start / STRIP..rows.end.div_ceil(STRIP) {
+                for block in 0..matrix.blocks() {
+                    // SAFETY: pieces are whole strips, and do not overlap.
+                    unsafe { matrix.pack_block(simd, &view, [strip, block], matrix.block::<S>(strip, block).0) };
+                }
+            }
+            source.release(id, rows);
+        });
+        chosen.into_iter().for_each(|id| self.places[id].is_packed = true);
+        self.source.take_if(|_| self.places.iter().all(|place| place.is_packed));
+    }
+
+    pub fn matrix(&self, id: WeightId) -> Matrix<'_> {
+        let Place { first_line, shape: [outputs, inputs], is_packed } = self.places[id.0];
         Matrix {
-            start: Shared::new(self.region.at(first)),
+            start: Shared::new(self.region.at(first_line)),
+            unpacked: self.source.as_ref().filter(|_| !is_packed).map(|source| source.view(id)),
             format: self.formats.weights,
             outputs,
             inputs,
-            block_inputs,
+            block_inputs: BLOCK_WORDS * line_depth(self.formats.activations),
         }
     }
 
     pub fn vector(&self, id: WeightId) -> &[Line] {
-        let (first, [_, width]) = self.places[id.0];
-        // SAFETY: these lines were set aside for it, and nothing writes them after `load`.
-        unsafe { std::slice::from_raw_parts(self.region.at(first), width.div_ceil(LANES)) }
+        let Place { first_line, shape: [_, width], .. } = self.places[id.0];
+        // SAFETY: these lines were set aside for it, and nothing writes them after `new`.
+        unsafe { std::slice::from_raw_parts(self.region.at(first_line), width.div_ceil(LANES)) }
     }
 }

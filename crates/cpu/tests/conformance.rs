@@ -11,12 +11,13 @@ fn conform(weights: FloatFormat, activations: FloatFormat, cache: FloatFormat) {
     for case in cases() {
         let trial = Trial::new(&case, formats);
         for level in Level::available() {
-            let backend =
-                |threads| compile(&case.plan, &trial.weights, Settings { level, threads, formats, pages: PAGES });
-            let expected = trial.check_accuracy(&mut *backend(1).unwrap());
-            for threads in [1, 3] {
-                trial.check_same_bits(&mut *backend(threads).unwrap(), &expected);
-            }
+            let backend = |threads, start_early| {
+                let settings = Settings { level, threads, formats, pages: PAGES, start_early };
+                compile(&case.plan, trial.weights.clone(), settings).unwrap()
+            };
+            let expected = trial.check_accuracy(&mut *backend(1, false));
+            trial.check_same_bits(&mut *backend(1, true), &expected);
+            trial.check_same_bits(&mut *backend(3, false), &expected);
         }
     }
 }

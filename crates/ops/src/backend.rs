@@ -38,6 +38,9 @@ pub trait Backend: Send {
     /// in order. It fails only for want of memory.
     fn step(&mut self, chunks: &[Chunk<'_>], output: &mut [f32]) -> io::Result<()>;
 
+    /// Completes any loading that was put off in order to start sooner.
+    fn finish_loading(&mut self);
+
     /// Overwrites one page with another.
     fn copy_page(&mut self, from: PageId, to: PageId);
 }

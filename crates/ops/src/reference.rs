@@ -1,7 +1,6 @@
 //! Every operation in plain f64, written to be read. Back ends are tested against it.
 
 use std::f64::consts::{PI, SQRT_2};
-use std::io;
 
 use crate::{Activation, Heads, Index, NormKind, Op, Plan, Rope, Value, WeightId, WeightSource, sinusoid};
 
@@ -12,13 +11,11 @@ pub type Matrix = Vec<Vec<f64>>;
 ///
 /// `round` is applied to every weight and every operation's result. The identity gives the exact answer; rounding
 /// to a format gives what a framework does that stores each tensor in it.
-pub fn run(plan: &Plan, source: &dyn WeightSource, tokens: &[u32], round: impl Fn(f64) -> f64) -> io::Result<Matrix> {
+pub fn run(plan: &Plan, source: &dyn WeightSource, tokens: &[u32], round: impl Fn(f64) -> f64) -> Matrix {
     let mut weights: Vec<Matrix> = Vec::new();
     for (id, weight) in plan.weights().iter().enumerate() {
-        source.with_rows(WeightId(id), 0..weight.rows(), &mut |view| {
-            let numbers: Vec<f64> = view.numbers().map(|number| round(number.into())).collect();
-            weights.push(numbers.chunks(weight.columns()).map(<[f64]>::to_vec).collect());
-        })?;
+        let numbers: Vec<f64> = source.view(WeightId(id)).numbers().map(|number| round(number.into())).collect();
+        weights.push(numbers.chunks(weight.columns()).map(<[f64]>::to_vec).collect());
     }
     let vector = |id: WeightId| weights[id.0][0].as_slice();
     let biased = |row: Vec<f64>, bias: Option<WeightId>| match bias {
@@ -52,7 +49,7 @@ pub fn run(plan: &Plan, source: &dyn WeightSource, tokens: &[u32], round: impl F
         let rows = (0..tokens.len()).map(|position| row_at(position).into_iter().map(&round).collect()).collect();
         values.push(rows);
     }
-    Ok(values.pop().unwrap_or_default())
+    values.pop().unwrap_or_default()
 }
 
 fn zip_with(left: &[f64], right: &[f64], combine: impl Fn(f64, f64) -> f64) -> Vec<f64> {

@@ -1,6 +1,5 @@
 //! How stored weights reach a back end.
 
-use std::io;
 use std::ops::Range;
 
 use crate::{FloatFormat, WeightId};
@@ -37,9 +36,11 @@ impl<'a> MatrixView<'a> {
     }
 }
 
-/// Where the weights of a plan come from. A back end borrows a few rows at a time, so that loading never holds the
-/// model twice.
-pub trait WeightSource: Sync {
-    /// Lends `rows` of a weight to `read`.
-    fn with_rows(&self, weight: WeightId, rows: Range<usize>, read: &mut dyn FnMut(MatrixView<'_>)) -> io::Result<()>;
+/// Where the weights of a plan come from.
+pub trait WeightSource: Send + Sync {
+    /// A weight as it is stored, in its plan's shape. A vector is one row.
+    fn view(&self, weight: WeightId) -> MatrixView<'_>;
+
+    /// Says that `rows` of a weight have been copied, so that their memory can go and the model is never held twice.
+    fn release(&self, _weight: WeightId, _rows: Range<usize>) {}
 }

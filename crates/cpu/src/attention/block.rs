@@ -9,10 +9,11 @@ use monojog_ops::{FloatFormat, PAGE_TOKENS};
 
 use crate::cache::HeadLayout;
 use crate::pack::line_depth;
+use crate::prefetch::Lookahead;
 use crate::rows::{BLOCK_WORDS, ROW_LINES, Rows};
 use crate::simd::math::{EXP2_FOR_BF16, EXP2_FOR_F32, exp2};
 use crate::simd::{LANES, Line, Simd};
-use crate::tile::{Lookahead, Product, multiply};
+use crate::tile::{Product, multiply, rounds};
 
 /// The keys in a block, counted from the start of the sequence. A row of their scores is one block of words.
 pub const BLOCK_KEYS: usize = BLOCK_WORDS;
@@ -106,7 +107,7 @@ pub unsafe fn attend<S: Simd>(
         let mut far = match block.cold {
             Some(_) => {
                 let bytes = keys_in(page).div_ceil(depth) * layout.value_panels() * size_of::<Line>();
-                Lookahead::spread(layout.values(head).at(0, 0), bytes, layout.size.div_ceil(depth))
+                Lookahead::spread(layout.values(head).at(0, 0), bytes, rounds(layout.size.div_ceil(depth)))
             }
             None => Lookahead::NONE,
         };
@@ -141,7 +142,7 @@ pub unsafe fn attend<S: Simd>(
     for (page, &head) in pages.iter().enumerate() {
         let lines = keys_in(page).div_ceil(depth);
         let far = match block.cold.and_then(|next| next.get(page)) {
-            Some(&next) => Lookahead::spread(next, layout.key_lines() * size_of::<Line>(), lines),
+            Some(&next) => Lookahead::spread(next, layout.key_lines() * size_of::<Line>(), rounds(lines)),
             None => Lookahead::NONE,
         };
         let mut product = Product {

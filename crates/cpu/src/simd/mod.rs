@@ -23,29 +23,6 @@ pub const LANES: usize = 16;
 #[repr(C, align(64))]
 pub struct Line(pub [f32; LANES]);
 
-/// Which cache a prefetch fills.
-#[derive(Clone, Copy)]
-pub enum CacheLevel {
-    First,
-    Second,
-}
-
-/// Asks for the line at `address`, which need not be valid.
-#[inline(always)]
-pub fn prefetch(address: *const u8, level: CacheLevel) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: SSE is part of x86-64, and a prefetch never faults.
-    unsafe {
-        use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
-        match level {
-            CacheLevel::First => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
-            CacheLevel::Second => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
-        }
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = (address, level);
-}
-
 /// An instruction set. Holding a value proves that the processor has it.
 ///
 /// Vector code must be inlined into a call of [`enter`](Self::enter): mark every function and closure between the

@@ -137,8 +137,9 @@ impl Scheduler {
         held
     }
 
-    /// Makes sure that the next requests reuse nothing from finished ones.
-    pub fn forget_prefixes(&mut self) {
+    /// Makes sure that the next requests neither reuse anything from finished ones nor pay for loading.
+    pub fn prepare_for_timing(&mut self) {
+        self.backend.finish_loading();
         self.retire();
         self.pages.forget_idle();
     }

@@ -70,7 +70,7 @@ impl<'a> Opened<'a> {
         let budget = self.options.cache_memory.map_or(spare / 5 * 4, |wanted| wanted.min(spare));
         let useful = MOST_SEQUENCES * self.family.shape().context.div_ceil(PAGE_TOKENS);
         let pages = useful.min(budget / page_bytes(plan, formats.cache));
-        Settings { level: self.level, threads: self.threads, formats, pages }
+        Settings { level: self.level, threads: self.threads, formats, pages, start_early: self.options.start_early }
     }
 
     fn settings_that_fit(&self, plan: &Plan, stored: FloatFormat) -> Result<Settings, Error> {
@@ -153,7 +153,7 @@ impl Model {
         let template = opened.chat_template()?;
         let tokenizer_json = opened.repository.optional_text("tokenizer.json")?;
 
-        let weights = opened.stored_weights()?;
+        let weights = Arc::new(opened.stored_weights()?);
         if weights.untied {
             warnings
                 .push("config.json ties the output layer to the embeddings, but the two differ; both are used".into());
@@ -163,7 +163,10 @@ impl Model {
 
         let parser =
             thread::Builder::new().spawn(move || tokenizer_json.map(|json| Tokenizer::from_json(&json)).transpose())?;
-        let backend = monojog_cpu::compile(&weights.plan, &weights, settings)?;
+        if options.start_early {
+            weights.read_ahead();
+        }
+        let backend = monojog_cpu::compile(&weights.plan, weights.clone(), settings)?;
         let tokenizer =
             parser.join().map_err(|_| monojog_text::Error::TokenizerFile("it could not be parsed".into()))??;
 

@@ -56,13 +56,23 @@ pub struct LoadOptions {
     /// The bytes that the KV cache may take, all of which may then hold prefixes for reuse. By default running
     /// requests may take 80% of the memory that the weights leave, and only a little more is kept for reuse.
     pub cache_memory: Option<usize>,
+    /// Returns before the weights have been copied into memory, and reads them from their files until about 16 tokens
+    /// into the first reply. That reply starts sooner; the files must not be overwritten until then.
+    pub start_early: bool,
     /// Where the Hub and its cache are. The default follows the `HF_*` environment variables.
     pub hub: HubSettings,
 }
 
 impl Default for LoadOptions {
     fn default() -> Self {
-        Self { dtype: Dtype::Auto, threads: None, step_tokens: 512, cache_memory: None, hub: HubSettings::default() }
+        Self {
+            dtype: Dtype::Auto,
+            threads: None,
+            step_tokens: 512,
+            cache_memory: None,
+            start_early: false,
+            hub: HubSettings::default(),
+        }
     }
 }
 

@@ -1,6 +1,5 @@
 //! A checkpoint's tensors as the weights of a plan.
 
-use std::io;
 use std::ops::Range;
 
 use monojog_checkpoint::{Tensor, Tensors};
@@ -22,7 +21,7 @@ impl StoredWeights {
         let mut plan = family.plan(family.shape().tied);
         let mut bindings = bind(family, &plan, &tensors.shapes())?;
         let untied = match (tensors.get(OUTPUT_WEIGHT), tensors.get(&bindings[0].tensor)) {
-            (Some(output), Some(table)) => family.shape().tied && !output.equals(table)?,
+            (Some(output), Some(table)) => family.shape().tied && !output.equals(table),
             _ => false,
         };
         if untied {
@@ -35,6 +34,10 @@ impl StoredWeights {
         };
         let bindings = bindings.into_iter().map(with_format).collect::<Result<_, _>>()?;
         Ok(Self { plan, untied, tensors, bindings })
+    }
+
+    pub fn read_ahead(&self) {
+        self.bindings.iter().for_each(|(binding, _)| bound(&self.tensors, binding).read_ahead());
     }
 
     /// The narrowest format that holds every matrix exactly.
@@ -50,13 +53,17 @@ fn bound<'a>(tensors: &'a Tensors, binding: &Binding) -> &'a Tensor {
 }
 
 impl WeightSource for StoredWeights {
-    fn with_rows(&self, id: WeightId, rows: Range<usize>, read: &mut dyn FnMut(MatrixView<'_>)) -> io::Result<()> {
-        let (binding @ &Binding { offset, strides, .. }, format) = (&self.bindings[id.0].0, self.bindings[id.0].1);
-        let shape = [rows.len(), self.plan.weights()[id.0].columns()];
-        let first = offset + rows.start * strides[0];
-        let last = first + (shape[0] - 1) * strides[0] + (shape[1] - 1) * strides[1];
-        let bytes = bound(&self.tensors, binding).map(first * format.size()..(last + 1) * format.size())?;
-        read(MatrixView { bytes: bytes.as_ref(), format, shape, strides });
-        Ok(())
+    fn view(&self, id: WeightId) -> MatrixView<'_> {
+        let ((binding, format), weight) = (&self.bindings[id.0], &self.plan.weights()[id.0]);
+        let bytes = &bound(&self.tensors, binding).bytes()[binding.offset * format.size()..];
+        MatrixView { bytes, format: *format, shape: [weight.rows(), weight.columns()], strides: binding.strides }
+    }
+
+    fn release(&self, id: WeightId, rows: Range<usize>) {
+        let ((binding, format), columns) = (&self.bindings[id.0], self.plan.weights()[id.0].columns());
+        let [row_stride, column_stride] = binding.strides;
+        let first = binding.offset + rows.start * row_stride;
+        let last = binding.offset + (rows.end - 1) * row_stride + (columns - 1) * column_stride;
+        bound(&self.tensors, binding).release(first * format.size()..(last + 1) * format.size());
     }
 }

@@ -5,6 +5,7 @@ mod cases;
 mod random_weights;
 
 use std::ops::Range;
+use std::sync::Arc;
 
 pub use cases::{Case, cases};
 pub use random_weights::RandomWeights;
@@ -30,7 +31,7 @@ pub struct Trial<'a> {
     /// The plan under test.
     pub case: &'a Case,
     /// Its weights.
-    pub weights: RandomWeights<'a>,
+    pub weights: Arc<RandomWeights>,
     tokens: Vec<u32>,
     exact: Vec<f64>,
     allowed_error: f64,
@@ -40,12 +41,10 @@ impl<'a> Trial<'a> {
     /// Works out the exact answer, and allows twice the error of storing every tensor in the narrowest format that
     /// the back end keeps activations in.
     pub fn new(case: &'a Case, formats: Formats) -> Self {
-        let weights = RandomWeights::new(&case.plan, formats.weights);
+        let weights = Arc::new(RandomWeights::new(&case.plan, formats.weights));
         let mut random = fastrand::Rng::with_seed(7);
         let tokens: Vec<u32> = (0..case.tokens).map(|_| random.u32(..cases::VOCABULARY as u32)).collect();
-        let run = |round: &dyn Fn(f64) -> f64| {
-            reference::run(&case.plan, &weights, &tokens, round).expect("the weights are in memory").concat()
-        };
+        let run = |round: &dyn Fn(f64) -> f64| reference::run(&case.plan, &*weights, &tokens, round).concat();
         let attends = case.plan.attention_heads().next().is_some();
         let narrowest: FloatFormat = if attends { formats.cache } else { formats.activations };
         let exact = run(&|x| x);

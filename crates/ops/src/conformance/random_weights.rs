@@ -1,20 +1,17 @@
 //! Seeded weights for any plan.
 
-use std::io;
-use std::ops::Range;
-
 use crate::{FloatFormat, MatrixView, Op, Plan, WeightId, WeightSource};
 
 /// Weights that keep activations near unit size. Every third matrix is stored transposed.
-pub struct RandomWeights<'a> {
-    plan: &'a Plan,
+pub struct RandomWeights {
+    plan: Plan,
     format: FloatFormat,
     bytes: Vec<Vec<u8>>,
 }
 
-impl<'a> RandomWeights<'a> {
+impl RandomWeights {
     /// The same weights for the same plan and format.
-    pub fn new(plan: &'a Plan, format: FloatFormat) -> Self {
+    pub fn new(plan: &Plan, format: FloatFormat) -> Self {
         let mut random = fastrand::Rng::with_seed(1);
         let mut spreads = vec![2.0; plan.weights().len()];
         for node in plan.nodes() {
@@ -28,16 +25,14 @@ impl<'a> RandomWeights<'a> {
                 format.encode((2.0 * random.f32() - 1.0) * spread, bytes);
             }
         }
-        Self { plan, format, bytes }
+        Self { plan: plan.clone(), format, bytes }
     }
 }
 
-impl WeightSource for RandomWeights<'_> {
-    fn with_rows(&self, id: WeightId, rows: Range<usize>, read: &mut dyn FnMut(MatrixView<'_>)) -> io::Result<()> {
-        let weight = &self.plan.weights()[id.0];
-        let strides = if id.0 % 3 == 1 { [1, weight.rows()] } else { [weight.columns(), 1] };
-        let bytes = &self.bytes[id.0][rows.start * strides[0] * self.format.size()..];
-        read(MatrixView { bytes, format: self.format, shape: [rows.len(), weight.columns()], strides });
-        Ok(())
+impl WeightSource for RandomWeights {
+    fn view(&self, id: WeightId) -> MatrixView<'_> {
+        let shape @ [rows, columns] = [self.plan.weights()[id.0].rows(), self.plan.weights()[id.0].columns()];
+        let strides = if id.0 % 3 == 2 { [1, rows] } else { [columns, 1] };
+        MatrixView { bytes: &self.bytes[id.0], format: self.format, shape, strides }
     }
 }
