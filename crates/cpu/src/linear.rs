@@ -10,8 +10,8 @@ use monojog_ops::{Activation, FloatFormat};
 use crate::memory::Scratch;
 use crate::pack::{Panels, line_depth, unpack};
 use crate::pool::Pool;
-use crate::prefetch::Lookahead;
-use crate::rows::{BLOCK_WORDS, ROW_LINES, Rows, vectors};
+use crate::prefetch::{CacheLevel, Lookahead, prefetch};
+use crate::rows::{BLOCK_WORDS, ROW_LINES, Rows};
 use crate::simd::math::activate;
 use crate::simd::{LANES, Line, Simd};
 use crate::tile::{Product, TILE_PANELS, multiply, rounds, row_tiles, tile_panels};
@@ -115,22 +115,39 @@ impl Item {
     ) {
         let sum_lines = self.rows.len() * TILE_PANELS;
         let [sums, gate_sums, spare] = scratch.split([sum_lines, sum_lines, 2 * BLOCK_LINES]);
-        let matrix = &projection.layer.matrix;
+        let Projection { layer, finish, output } = projection;
         // SAFETY: as for `project`.
         unsafe {
-            if let Finish::Gate(_, gate) = &projection.finish {
-                let next = Some(matrix.block::<S>(self.strip, 0));
+            if let Finish::Gate(_, gate) = finish {
+                let next = Some(layer.matrix.block::<S>(self.strip, 0));
                 self.multiply(simd, &gate.matrix, next, gate_sums, spare, |_, _| ());
             }
             self.multiply(
                 simd,
-                matrix,
+                &layer.matrix,
                 next,
                 sums,
                 spare,
                 #[inline(always)]
-                |rows, sums| self.finish(simd, projection, rows, sums, gate_sums),
+                |rows, sums| {
+                    let next_rows = rows.end..self.rows.end.min(rows.end + S::TILE_ROWS);
+                    self.prefetch(output, next_rows.clone());
+                    if let Finish::Onto(operand) = finish {
+                        self.prefetch(operand, next_rows);
+                    }
+                    self.finish(simd, projection, rows, sums, gate_sums);
+                },
             );
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch(&self, buffer: &Rows, rows: Range<usize>) {
+        for row in rows {
+            let strip = buffer.address(row, self.strip * STRIP);
+            for byte in (0..STRIP * buffer.format.size()).step_by(size_of::<Line>()) {
+                prefetch(strip.wrapping_add(byte), CacheLevel::Second);
+            }
         }
     }
 
@@ -217,33 +234,53 @@ impl Item {
         sums: &[Line],
         gate_sums: &[Line],
     ) {
-        let (output, first_column) = (projection.output, self.strip * STRIP);
+        let (layer, first) = (&projection.layer, self.strip * STRIP);
+        let (output, bias) = (projection.output, self.bias(simd, layer));
+        let width = STRIP.min(output.width - first);
         for row in rows {
-            for (offset, count) in vectors(STRIP.min(output.width - first_column)) {
-                let (column, index) = (first_column + offset, (row - self.rows.start) * TILE_PANELS + offset / LANES);
-                let y = biased(simd, &sums[index], projection.layer.bias, column);
-                let y = match &projection.finish {
-                    Finish::Store => y,
-                    Finish::Activate(activation) => activate(simd, *activation, y),
-                    Finish::Gate(activation, gate) => {
-                        simd.mul(activate(simd, *activation, biased(simd, &gate_sums[index], gate.bias, column)), y)
+            let index = (row - self.rows.start) * TILE_PANELS;
+            let mut y = biased(simd, &sums[index..], bias);
+            match &projection.finish {
+                Finish::Store => {}
+                Finish::Activate(activation) => y = activate(simd, *activation, y),
+                Finish::Gate(activation, gate) => {
+                    let gate = activate(simd, *activation, biased(simd, &gate_sums[index..], self.bias(simd, gate)));
+                    for (y, gate) in y.iter_mut().zip(gate) {
+                        *y = simd.mul(gate, *y);
                     }
+                }
+                Finish::Onto(operand) => {
                     // SAFETY: the operand is as large as the output.
-                    Finish::Onto(operand) => simd.add(unsafe { operand.load(simd, row, column, count) }, y),
-                };
-                // SAFETY: these rows and columns are this item's.
-                unsafe { output.store(simd, row, column, count, y) };
+                    for (y, operand) in
+                        y.iter_mut().zip(unsafe { operand.load_run::<S, TILE_PANELS>(simd, row, first, width) })
+                    {
+                        *y = simd.add(operand, *y);
+                    }
+                }
+            }
+            // SAFETY: these rows and columns are this item's.
+            unsafe { output.store_run(simd, row, first, width, y) };
+        }
+    }
+
+    #[inline(always)]
+    fn bias<S: Simd>(&self, simd: S, layer: &Affine<'_>) -> [S::Vector; TILE_PANELS] {
+        let mut bias = [simd.zero(); TILE_PANELS];
+        if let Some(lines) = layer.bias {
+            for (vector, line) in bias.iter_mut().zip(&lines[self.strip * TILE_PANELS..][..TILE_PANELS]) {
+                *vector = simd.read(line);
             }
         }
+        bias
     }
 }
 
 #[inline(always)]
-fn biased<S: Simd>(simd: S, sum: &Line, bias: Option<&[Line]>, column: usize) -> S::Vector {
-    match bias {
-        Some(bias) => simd.add(simd.read(sum), simd.read(&bias[column / LANES])),
-        None => simd.read(sum),
+fn biased<S: Simd>(simd: S, sums: &[Line], mut bias: [S::Vector; TILE_PANELS]) -> [S::Vector; TILE_PANELS] {
+    for (bias, sum) in bias.iter_mut().zip(&sums[..TILE_PANELS]) {
+        *bias = simd.add(simd.read(sum), *bias);
     }
+    bias
 }
 
 /// A block of 16-bit weights as f32, and its lines.

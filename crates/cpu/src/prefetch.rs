@@ -29,24 +29,27 @@ pub fn prefetch(address: *const u8, level: CacheLevel) {
 #[derive(Clone, Copy)]
 pub struct Lookahead {
     pub next: *const u8,
-    /// The prefetches in each round, and the bytes between them.
-    count: usize,
+    /// The bytes that a round covers, and those between two of its prefetches.
+    round: usize,
     step: usize,
 }
 
 impl Lookahead {
-    pub const NONE: Self = Self { next: std::ptr::null(), count: 0, step: 0 };
+    pub const NONE: Self = Self { next: std::ptr::null(), round: 0, step: 0 };
 
     /// Covers `bytes` from `start` in the course of `rounds` rounds.
     #[inline(always)]
     pub fn spread<T>(start: *const T, bytes: usize, rounds: usize) -> Self {
         let count = bytes.div_ceil(rounds.max(1) * size_of::<Line>());
-        Self { next: start.cast(), count, step: bytes.div_ceil((rounds * count).max(1)) }
+        let step = bytes.div_ceil((rounds * count).max(1));
+        Self { next: start.cast(), round: count * step, step }
     }
 
     #[inline(always)]
     pub fn round(&mut self, level: CacheLevel) {
-        for _ in 0..self.count {
+        // Without a known count, the compiler leaves this short loop rolled up.
+        let end = self.next.wrapping_add(self.round);
+        while self.next != end {
             prefetch(self.next, level);
             self.next = self.next.wrapping_add(self.step);
         }

@@ -23,7 +23,13 @@ pub fn blocks(format: FloatFormat, width: usize) -> usize {
 /// The first column and the length of each vector in a row of `width` numbers.
 #[inline(always)]
 pub fn vectors(width: usize) -> impl Iterator<Item = (usize, usize)> {
-    (0..width.div_ceil(LANES)).map(move |vector| (vector * LANES, LANES.min(width - vector * LANES)))
+    runs::<1>(width)
+}
+
+/// The same for each run of `N` vectors.
+#[inline(always)]
+pub fn runs<const N: usize>(width: usize) -> impl Iterator<Item = (usize, usize)> {
+    (0..width.div_ceil(N * LANES)).map(move |run| (run * N * LANES, (N * LANES).min(width - run * N * LANES)))
 }
 
 /// A view of a buffer. Its user sees to it that the rows exist, and that no two threads write the same numbers.
@@ -62,29 +68,30 @@ impl Rows {
         self.start.at(block * self.block_bytes + row * self.row_bytes)
     }
 
+    /// The address of a number of `size` bytes, and whether 16 such follow one another from there.
+    #[inline(always)]
+    fn locate(&self, size: usize, row: usize, column: usize) -> (*mut u8, bool) {
+        let (block, byte) = (column * size / BLOCK_BYTES, column * size % BLOCK_BYTES);
+        (self.block(block, row).wrapping_add(byte), byte + LANES * size <= BLOCK_BYTES)
+    }
+
     #[inline(always)]
     pub fn address(&self, row: usize, column: usize) -> *mut u8 {
-        let byte = column * self.format.size();
-        self.block(byte / BLOCK_BYTES, row).wrapping_add(byte % BLOCK_BYTES)
+        self.locate(self.format.size(), row, column).0
     }
 
-    #[inline(always)]
-    fn is_whole_vector(&self, column: usize, count: usize) -> bool {
-        count == LANES && (column * self.format.size()) % BLOCK_BYTES + LANES * self.format.size() <= BLOCK_BYTES
-    }
-
-    /// `count` numbers from `column` on, and zeros in the other lanes.
+    /// `count` numbers from `column` on, and zeros in the other lanes. Only products read a buffer that is not f32.
     ///
     /// # Safety
     /// The numbers must lie in the buffer, and no other thread may be writing them.
     #[inline(always)]
     pub unsafe fn load<S: Simd>(&self, simd: S, row: usize, column: usize, count: usize) -> S::Vector {
+        debug_assert_eq!(self.format, FloatFormat::F32);
         // SAFETY: both arms read the `count` numbers alone.
         unsafe {
-            if self.is_whole_vector(column, count) {
-                simd.load_as(self.format, self.address(row, column))
-            } else {
-                simd.read(&self.gather(row, column, count))
+            match self.locate(4, row, column) {
+                (address, true) if count == LANES => simd.load(address),
+                _ => simd.read(&self.gather(row, column, count)),
             }
         }
     }
@@ -95,19 +102,78 @@ impl Rows {
     /// The numbers must lie in the buffer, and no other thread may be using them.
     #[inline(always)]
     pub unsafe fn store<S: Simd>(&self, simd: S, row: usize, column: usize, count: usize, numbers: S::Vector) {
-        let encoded = simd.encode(self.format, numbers);
-        // SAFETY: each arm writes the `count` numbers alone, and the padding belongs to the row's last number.
+        let is_plain = count == LANES && !self.padded;
+        // SAFETY: each arm writes the `count` numbers alone.
         unsafe {
-            if !self.is_whole_vector(column, count) {
-                self.scatter(row, column, count, simd.line(encoded));
-            } else if self.format == FloatFormat::F32 {
-                simd.store(self.address(row, column), encoded);
+            if self.format == FloatFormat::F32 {
+                match self.locate(4, row, column) {
+                    (address, true) if is_plain => simd.store(address, numbers),
+                    _ => self.scatter(row, column, count, simd.line(numbers)),
+                }
             } else {
-                let line = simd.line(encoded);
-                self.address(row, column).copy_from_nonoverlapping((&raw const line).cast(), 2 * LANES);
+                let line = simd.line(simd.narrow_bf16(numbers, numbers));
+                match self.locate(2, row, column) {
+                    (address, true) if is_plain => {
+                        address.copy_from_nonoverlapping((&raw const line).cast(), 2 * LANES)
+                    }
+                    _ => self.scatter(row, column, count, line),
+                }
             }
-            if self.padded && column + count == self.width {
-                self.address(row, self.width).write_bytes(0, self.format.size());
+        }
+    }
+
+    /// As [`load`](Self::load), for up to `N` vectors from a multiple of `N` vectors on.
+    ///
+    /// # Safety
+    /// As for `load`.
+    #[inline(always)]
+    pub unsafe fn load_run<S: Simd, const N: usize>(
+        &self,
+        simd: S,
+        row: usize,
+        column: usize,
+        count: usize,
+    ) -> [S::Vector; N] {
+        let (mut run, first) = ([simd.zero(); N], self.locate(4, row, column).0.cast::<Line>());
+        for (index, vector) in run.iter_mut().enumerate() {
+            let offset = index * LANES;
+            // SAFETY: both arms read within the `count` numbers, and a whole run lies in one block.
+            *vector = match count == N * LANES {
+                true => unsafe { simd.load(first.add(index)) },
+                false => {
+                    simd.read(&unsafe { self.gather(row, column + offset, count.saturating_sub(offset).min(LANES)) })
+                }
+            };
+        }
+        run
+    }
+
+    /// As [`store`](Self::store), for up to an even `N` vectors from a multiple of `N` vectors on.
+    ///
+    /// # Safety
+    /// As for `store`.
+    #[inline(always)]
+    pub unsafe fn store_run<S: Simd, const N: usize>(
+        &self,
+        simd: S,
+        row: usize,
+        column: usize,
+        count: usize,
+        run: [S::Vector; N],
+    ) {
+        // SAFETY: each arm writes the `count` numbers alone, and a whole run lies in one block.
+        unsafe {
+            if count < N * LANES {
+                for (index, vector) in run.into_iter().enumerate().take(count.div_ceil(LANES)) {
+                    self.store(simd, row, column + index * LANES, LANES.min(count - index * LANES), vector);
+                }
+            } else if self.format == FloatFormat::F32 {
+                self.locate(4, row, column).0.cast::<[S::Vector; N]>().write_unaligned(run);
+            } else {
+                let first = self.locate(2, row, column).0.cast::<Line>();
+                for pair in 0..N / 2 {
+                    simd.store(first.add(pair), simd.narrow_bf16(run[2 * pair], run[2 * pair + 1]));
+                }
             }
         }
     }
@@ -117,8 +183,7 @@ impl Rows {
         let mut line = Line::default();
         for (lane, number) in line.0[..count].iter_mut().enumerate() {
             // SAFETY: as for `load`.
-            let bytes = unsafe { std::slice::from_raw_parts(self.address(row, column + lane), self.format.size()) };
-            *number = self.format.decode(bytes);
+            *number = unsafe { *self.address(row, column + lane).cast::<f32>() };
         }
         line
     }
@@ -129,6 +194,10 @@ impl Rows {
         for lane in 0..count {
             // SAFETY: as for `store`.
             unsafe { self.address(row, column + lane).copy_from_nonoverlapping(encoded.add(lane * size), size) };
+        }
+        if self.padded && column + count == self.width {
+            // SAFETY: the padding belongs to the row's last number.
+            unsafe { self.address(row, self.width).write_bytes(0, size) };
         }
     }
 }

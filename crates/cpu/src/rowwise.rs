@@ -6,13 +6,16 @@
 use monojog_ops::{Activation, NormKind, Rope, sinusoid};
 
 use crate::pool::Pool;
-use crate::rows::{Rows, vectors};
+use crate::rows::{Rows, runs, vectors};
 use crate::simd::math::activate;
 use crate::simd::{LANES, Line, Simd};
 use crate::weights::{Matrix, STRIP};
 
 /// The numbers in one item of work: fewer are done sooner than another thread can be told.
 const ITEM_NUMBERS: usize = 16 << 10;
+
+/// The vectors that a norm sums side by side.
+const RUN: usize = 4;
 
 /// A function of the numbers at the same place in its operands.
 #[derive(Clone, Copy)]
@@ -78,34 +81,50 @@ pub struct Norm<'a> {
 
 #[inline(always)]
 pub unsafe fn normalise<S: Simd>(simd: S, norm: &Norm<'_>, input: &Rows, output: &Rows, row: usize) {
-    let width = input.width;
+    let (input, output, width) = (*input, *output, input.width);
     // SAFETY: see the module.
     unsafe {
-        let mut sum = simd.zero();
+        let mut sums = [simd.zero(); RUN];
         if norm.kind == NormKind::Layer {
-            for (column, count) in vectors(width) {
-                sum = simd.add(sum, input.load(simd, row, column, count));
+            for (column, count) in runs::<RUN>(width) {
+                for (sum, x) in sums.iter_mut().zip(input.load_run::<S, RUN>(simd, row, column, count)) {
+                    *sum = simd.add(*sum, x);
+                }
             }
         }
-        let mean = simd.splat(simd.sum_lanes(sum) / width as f32);
+        let mean = simd.splat(sum_run(simd, sums) / width as f32);
 
-        let mut squares = simd.zero();
-        for (column, count) in vectors(width) {
-            let centred = simd.keep_first(count, simd.sub(input.load(simd, row, column, count), mean), simd.zero());
-            squares = simd.mul_add(centred, centred, squares);
+        let mut squares = [simd.zero(); RUN];
+        for (column, count) in runs::<RUN>(width) {
+            for (index, x) in input.load_run::<S, RUN>(simd, row, column, count).into_iter().enumerate() {
+                let mut centred = simd.sub(x, mean);
+                if count < RUN * LANES {
+                    centred = simd.keep_first(count.saturating_sub(index * LANES), centred, simd.zero());
+                }
+                squares[index] = simd.mul_add(centred, centred, squares[index]);
+            }
         }
-        let factor = simd.splat((simd.sum_lanes(squares) / width as f32 + norm.epsilon).sqrt().recip());
+        let factor = simd.splat((sum_run(simd, squares) / width as f32 + norm.epsilon).sqrt().recip());
 
-        for (column, count) in vectors(width) {
-            let unit = simd.mul(simd.sub(input.load(simd, row, column, count), mean), factor);
-            let gain = simd.read(&norm.gain[column / LANES]);
-            let result = match norm.bias {
-                Some(bias) => simd.mul_add(unit, gain, simd.read(&bias[column / LANES])),
-                None => simd.mul(unit, gain),
-            };
-            output.store(simd, row, column, count, result);
+        for (column, count) in runs::<RUN>(width) {
+            let (mut run, lines) =
+                (input.load_run::<S, RUN>(simd, row, column, count), column / LANES..column / LANES + RUN);
+            for (x, gain) in run.iter_mut().zip(&norm.gain[lines.clone()]) {
+                *x = simd.mul(simd.mul(simd.sub(*x, mean), factor), simd.read(gain));
+            }
+            if let Some(bias) = norm.bias {
+                for (x, bias) in run.iter_mut().zip(&bias[lines]) {
+                    *x = simd.add(*x, simd.read(bias));
+                }
+            }
+            output.store_run(simd, row, column, count, run);
         }
     }
+}
+
+#[inline(always)]
+fn sum_run<S: Simd>(simd: S, [a, b, c, d]: [S::Vector; RUN]) -> f32 {
+    simd.sum_lanes(simd.add(simd.add(a, b), simd.add(c, d)))
 }
 
 #[inline(always)]
@@ -116,7 +135,7 @@ pub unsafe fn map<S: Simd>(simd: S, function: &Pointwise<Rows>, input: &Rows, ou
             let x = input.load(simd, row, column, count);
             let result = match function {
                 Pointwise::Copy => x,
-                Pointwise::Activate(activation) => activate(simd, *activation, x),
+                Pointwise::Activate(activation) => activate(simd, *activation, [x])[0],
                 Pointwise::Add(other) => simd.add(x, other.load(simd, row, column, count)),
                 Pointwise::Multiply(other) => simd.mul(x, other.load(simd, row, column, count)),
             };
@@ -148,6 +167,7 @@ impl Turns {
 
 #[inline(always)]
 pub unsafe fn rotate<S: Simd>(simd: S, turns: &Turns, input: &Rows, output: &Rows, row: usize) {
+    let (input, output) = (*input, *output);
     let (pairs, table) = (turns.pairs, &turns.table[row * turns.pairs.div_ceil(LANES)..]);
     for head in (0..input.width).step_by(2 * pairs) {
         for ((pair, count), [sines, cosines]) in vectors(pairs).zip(table) {

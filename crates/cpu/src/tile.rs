@@ -15,7 +15,7 @@ use crate::simd::{LANES, Line, Simd};
 pub const TILE_PANELS: usize = 4;
 
 /// The lines that the kernel multiplies between two rounds of prefetches.
-const STRIDE: usize = 4;
+const STRIDE: usize = 8;
 
 /// The panels of a tile of `rows` rows.
 pub const fn tile_panels<S: Simd>(rows: usize) -> usize {

@@ -35,7 +35,7 @@ fn lines(weight: &Weight, format: FloatFormat) -> usize {
     if weight.is_matrix() {
         weight.rows().div_ceil(STRIP) * TILE_PANELS * weight.columns().div_ceil(line_depth(format))
     } else {
-        weight.columns().div_ceil(LANES)
+        weight.columns().next_multiple_of(STRIP) / LANES
     }
 }
 
@@ -113,7 +113,7 @@ struct Place {
     is_packed: bool,
 }
 
-/// Every weight of a plan. Gains and biases are f32, padded with zeros to whole lines.
+/// Every weight of a plan. Gains and biases are f32, padded with zeros to whole strips.
 pub struct Weights {
     region: Region,
     places: Vec<Place>,
@@ -193,6 +193,6 @@ impl Weights {
     pub fn vector(&self, id: WeightId) -> &[Line] {
         let Place { first_line, shape: [_, width], .. } = self.places[id.0];
         // SAFETY: these lines were set aside for it, and nothing writes them after `new`.
-        unsafe { std::slice::from_raw_parts(self.region.at(first_line), width.div_ceil(LANES)) }
+        unsafe { std::slice::from_raw_parts(self.region.at(first_line), width.next_multiple_of(STRIP) / LANES) }
     }
 }

@@ -47,15 +47,25 @@ fn gelu<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
 }
 
 #[inline(always)]
-pub fn activate<S: Simd>(simd: S, activation: Activation, x: S::Vector) -> S::Vector {
-    match activation {
-        Activation::Gelu => gelu(simd, x),
-        Activation::GeluTanh => {
-            // ½(1 + tanh y) is sigmoid(2y).
-            const SLOPE: f32 = -2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2 * LOG2_E;
-            gate(simd, x, simd.mul(x, polynomial(simd, [0.044_715 * SLOPE, SLOPE], simd.mul(x, x))))
-        }
-        Activation::Silu => gate(simd, x, simd.mul(x, simd.splat(-LOG2_E))),
-        Activation::Relu => simd.max(simd.zero(), x),
+pub fn activate<S: Simd, const N: usize>(simd: S, activation: Activation, mut run: [S::Vector; N]) -> [S::Vector; N] {
+    // ½(1 + tanh y) is sigmoid(2y).
+    const SLOPE: f32 = -2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2 * LOG2_E;
+    // The choice is made once, outside the loop, so that the vectors' long chains of operations interleave.
+    macro_rules! each {
+        ($x:ident => $result:expr) => {
+            for vector in &mut run {
+                let $x = *vector;
+                *vector = $result;
+            }
+        };
     }
+    match activation {
+        Activation::Gelu => each!(x => gelu(simd, x)),
+        Activation::GeluTanh => {
+            each!(x => gate(simd, x, simd.mul(x, polynomial(simd, [0.044_715 * SLOPE, SLOPE], simd.mul(x, x)))));
+        }
+        Activation::Silu => each!(x => gate(simd, x, simd.mul(x, simd.splat(-LOG2_E)))),
+        Activation::Relu => each!(x => simd.max(simd.zero(), x)),
+    }
+    run
 }
