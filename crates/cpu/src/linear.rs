@@ -25,8 +25,10 @@ const FEWEST_ROWS: usize = 48;
 const ITEMS_PER_THREAD: usize = 24;
 /// From this many tiles on, widening a block of 16-bit weights once beats doing so in every tile.
 const TILES_TO_WIDEN: usize = 4;
+/// Fewer tiles than this keep their rows in the nearest caches unaided.
+const TILES_IN_FIRST_CACHE: usize = 3;
 /// How far ahead of a lone tile its weights are prefetched, in lines.
-const STREAM_LEAD: usize = 64;
+const STREAM_LEAD: usize = 24;
 
 /// The most lines in a block.
 const BLOCK_LINES: usize = BLOCK_WORDS * TILE_PANELS;
@@ -180,27 +182,28 @@ impl Item {
                 (packed, packed_lines)
             };
 
-            let following = if block + 1 < blocks { Some(matrix.block::<S>(self.strip, block + 1)) } else { next };
-            let ahead = if tiles == 1 && right.line_stride > 1 {
-                Some((packed.from(STREAM_LEAD, 0), packed_lines))
-            } else {
-                following
+            // A lone tile is bound by memory, and follows its own stream closely. Several tiles have time to bring in the
+            // whole of the next block, and each brings in the rows of the next.
+            let rounds = rounds(passes * lines);
+            let stream = |(panels, lines): (Panels, usize), rounds: usize| match matrix.unpacked {
+                None => Lookahead::spread(panels.at(0, 0), lines * TILE_PANELS * size_of::<Line>(), rounds),
+                Some(_) => Lookahead::NONE,
             };
-            let mut far =
-                ahead.filter(|_| matrix.unpacked.is_none()).map_or(Lookahead::NONE, |(ahead, ahead_lines)| {
-                    Lookahead::spread(
-                        ahead.at(0, 0),
-                        ahead_lines * TILE_PANELS * size_of::<Line>(),
-                        rounds(tiles * passes * lines),
-                    )
-                });
-            let tile_bytes = if tiles > 1 { S::TILE_ROWS * ROW_LINES * size_of::<Line>() } else { 0 };
+            let following = if block + 1 < blocks { Some(matrix.block::<S>(self.strip, block + 1)) } else { next };
+            let is_lone = tiles == 1 && right.line_stride > 1;
+            let mut far = following.filter(|_| !is_lone).map_or(Lookahead::NONE, |block| stream(block, tiles * rounds));
 
             for rows in row_tiles::<S>(self.rows.clone()) {
-                let next_rows = if rows.end < self.rows.end {
-                    self.input.block(block, rows.end)
-                } else {
-                    self.input.block((block + 1) % blocks, self.rows.start)
+                let (next_block, next_row) =
+                    if rows.end < self.rows.end { (block, rows.end) } else { ((block + 1) % blocks, self.rows.start) };
+                let near = match tiles {
+                    _ if is_lone => stream((packed.from(STREAM_LEAD, 0), packed_lines), rounds),
+                    ..TILES_IN_FIRST_CACHE => Lookahead::NONE,
+                    _ => Lookahead::spread(
+                        self.input.block(next_block, next_row),
+                        rows.len() * ROW_LINES * size_of::<Line>(),
+                        rounds,
+                    ),
                 };
                 let mut product = Product {
                     left: self.input.block(block, rows.start),
@@ -213,7 +216,7 @@ impl Item {
                     sums_stride: TILE_PANELS,
                     accumulate: block > 0,
                     far,
-                    near: Lookahead::spread(next_rows, tile_bytes, rounds(passes * lines)),
+                    near,
                 };
                 // SAFETY: the block's lines cover one block of the input, and `sums` has a strip for each row.
                 unsafe { multiply(simd, &mut product) };
