@@ -36,7 +36,9 @@ def parse_arguments() -> argparse.Namespace:
 
 def peers(arguments: argparse.Namespace, model: Model, workload: Workload) -> dict[str, Callable[[], Rates]]:
     """Each peer, in each of the settings that can be its best."""
-    runs = {"transformers, bf16": partial(engines.transformers, model, workload, "bfloat16")}
+    runs: dict[str, Callable[[], Rates]] = {
+        "transformers, bf16": partial(engines.transformers, model, workload, "bfloat16")
+    }
     if "avx512_bf16" not in Path("/proc/cpuinfo").read_text():
         runs["transformers, f32"] = partial(engines.transformers, model, workload, "float32")
     for name, run, folder, settings in [
@@ -73,7 +75,9 @@ def compare_rates(arguments: argparse.Namespace, model: Model, workload: Workloa
     info = report["info"]
     print(f"## {model.name}, {info['instruction_set']}, {workload.threads} threads\n")
     limit = limits(info, ceilings, workload)
-    rates = {name: Rates(median(r.prefill for r in runs), median(r.decode for r in runs)) for name, runs in samples.items()}
+    rates = {
+        name: Rates(median(r.prefill for r in runs), median(r.decode for r in runs)) for name, runs in samples.items()
+    }
     print(f"| Tokens per second | Prefill {workload.prompt} | Decode {workload.generate} |\n|---|---|---|")
     for name, rate in {**rates, "Limit": limit}.items():
         print(f"| {name} | {rate.prefill:.0f} | {rate.decode:.1f} |")

@@ -35,6 +35,8 @@ pub enum Error {
          [c.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[2]) for c in (M, T)]\" MODEL NEW_FOLDER"
     )]
     OnlyPickles(String),
+    #[error("the download of {0} was stopped")]
+    Stopped(String),
     #[error("{path} is damaged: {cause}. Delete it and fetch it again")]
     Damaged { path: PathBuf, cause: String },
     #[error("{path} is larger than the limit of {limit} MiB for such a file")]

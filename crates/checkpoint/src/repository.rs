@@ -1,6 +1,7 @@
 //! A model's files by name, wherever they are.
 
 use std::fs;
+use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -23,8 +24,8 @@ pub struct Download<'a> {
     pub total: u64,
 }
 
-/// Told of each download as it goes.
-pub type OnDownload = Arc<dyn Fn(Download<'_>) + Send + Sync>;
+/// Told of each download as it goes. `Break` stops it, and keeps what has arrived for the next try.
+pub type OnDownload = Arc<dyn Fn(Download<'_>) -> ControlFlow<()> + Send + Sync>;
 
 /// A folder, or one revision of a model on the Hub.
 pub struct Repository {

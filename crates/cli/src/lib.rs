@@ -13,6 +13,7 @@ use std::ffi::OsString;
 use std::io;
 
 use clap::{Parser, Subcommand};
+pub use terminal::download_progress;
 
 /// Run transformer models fast on a CPU, with the same bits every time.
 #[derive(Parser)]

@@ -1,6 +1,7 @@
 //! Results go to standard output, and everything else to standard error.
 
 use std::io::{self, IsTerminal, Write};
+use std::ops::ControlFlow::Continue;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result};
@@ -53,7 +54,7 @@ pub fn download_progress() -> OnDownload {
     let current: Mutex<Option<(String, ProgressBar)>> = Mutex::default();
     Arc::new(move |Download { file, done, total }| {
         if total < REPORTED_BYTES {
-            return;
+            return Continue(());
         }
         let mut current = current.lock().unwrap_or_else(PoisonError::into_inner);
         current.take_if(|(shown, _)| shown != file);
@@ -67,5 +68,6 @@ pub fn download_progress() -> OnDownload {
         if done >= total {
             bar.finish_and_clear();
         }
+        Continue(())
     })
 }

@@ -107,6 +107,7 @@ impl<'a> Batch<'a> {
 
 impl<S: Simd> Backend for Cpu<S> {
     fn step(&mut self, chunks: &[Chunk<'_>], output: &mut [f32]) -> io::Result<()> {
+        self.pool.revive()?;
         if self.has_answered {
             self.weights.pack_share(self.simd, &mut self.pool, PACKING_STEPS);
         }

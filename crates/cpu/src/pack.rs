@@ -100,17 +100,18 @@ pub unsafe fn pack_panel<S: Simd>(
     // Neighbouring bf16 numbers are already the pairs that a line holds, so they can move as words.
     let MatrixView { format, shape: [rows, columns], strides: [row_stride, column_stride], .. } = *source;
     let are_pairs = [format, to.format] == [FloatFormat::Bf16; 2] && column_stride == 1;
-    let (source, first_input, inputs, format) = if are_pairs && (columns | row_stride | first_input | inputs) % 2 == 0 {
-        let words = MatrixView {
-            format: FloatFormat::F32,
-            shape: [rows, columns / 2],
-            strides: [row_stride / 2, 1],
-            ..*source
+    let (source, first_input, inputs, format) =
+        if are_pairs && (columns | row_stride | first_input | inputs).is_multiple_of(2) {
+            let words = MatrixView {
+                format: FloatFormat::F32,
+                shape: [rows, columns / 2],
+                strides: [row_stride / 2, 1],
+                ..*source
+            };
+            (words, first_input / 2, inputs / 2, FloatFormat::F32)
+        } else {
+            (*source, first_input, inputs, to.format)
         };
-        (words, first_input / 2, inputs / 2, FloatFormat::F32)
-    } else {
-        (*source, first_input, inputs, to.format)
-    };
 
     let depth = line_depth(format);
     let mut ahead = Lookahead::spread(ahead, ahead_bytes, inputs.div_ceil(LANES));

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
-use std::{hint, io, mem};
+use std::{hint, io, mem, process};
 
 use crate::memory::Scratch;
 
@@ -111,6 +111,8 @@ pub struct Pool {
     board: Arc<Board>,
     workers: Vec<Thread>,
     scratch: Scratch,
+    /// The process that the workers are in.
+    process: u32,
 }
 
 impl Pool {
@@ -124,7 +126,7 @@ impl Pool {
             closed: AtomicBool::new(false),
             panic: Mutex::new(None),
         });
-        let mut pool = Self { board, workers: Vec::new(), scratch: Scratch::default() };
+        let mut pool = Self { board, workers: Vec::new(), scratch: Scratch::default(), process: process::id() };
         for me in 1..threads {
             let board = Arc::clone(&pool.board);
             let worker = thread::Builder::new().name(format!("monojog-{me}")).spawn(move || board.serve(me));
@@ -133,6 +135,14 @@ impl Pool {
             pool.workers.push(worker.thread().clone());
         }
         Ok(pool)
+    }
+
+    /// Starts the workers again in a forked child, which inherits none.
+    pub fn revive(&mut self) -> io::Result<()> {
+        if self.process != process::id() {
+            mem::forget(mem::replace(self, Self::new(self.threads())?));
+        }
+        Ok(())
     }
 
     pub fn threads(&self) -> usize {

@@ -58,6 +58,9 @@ pub enum Error {
     /// An option or a prompt is out of range.
     #[error("{0}")]
     Invalid(String),
+    /// The caller asked for the work to stop.
+    #[error("interrupted")]
+    Interrupted,
     /// The model's output is not a number.
     #[error("the model produced logits that are not finite, so its weights are probably corrupt")]
     NotFinite,

@@ -35,6 +35,11 @@ impl Model {
         self.template.is_some()
     }
 
+    /// Whether some thread is running a step at this moment.
+    pub fn is_busy(&self) -> bool {
+        self.scheduler.is_locked()
+    }
+
     /// The token ids of `text` as a raw prompt.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>, Error> {
         Ok(self.tokenizer()?.encode(text)?)
@@ -68,11 +73,17 @@ impl Model {
 
     /// The logits after each of `ids`, as `[ids.len()][vocabulary]`.
     pub fn logits(&self, ids: &[u32]) -> Result<Vec<f32>, Error> {
-        self.last_logits(ids, ids.len())
+        self.last_logits(ids, ids.len(), || false)
     }
 
     /// The last `count` rows of [`logits`](Self::logits). Earlier tokens are cheaper, and can come from the cache.
-    pub fn last_logits(&self, ids: &[u32], count: usize) -> Result<Vec<f32>, Error> {
+    /// `interrupted` is asked between steps whether to give up.
+    pub fn last_logits(
+        &self,
+        ids: &[u32],
+        count: usize,
+        mut interrupted: impl FnMut() -> bool,
+    ) -> Result<Vec<f32>, Error> {
         self.check_prompt(ids, 0)?;
         Error::unless((1..=ids.len()).contains(&count), || {
             format!("{count} rows of logits were asked of {} tokens", ids.len())
@@ -83,6 +94,9 @@ impl Model {
             .map_err(|_| Error::Invalid(format!("{count} rows of logits do not fit in memory")))?;
         let ticket = Ticket::submit(&self.scheduler, ids.to_vec(), Task::Score { from: ids.len() - count });
         while logits.len() < numbers {
+            if interrupted() {
+                return Err(Error::Interrupted);
+            }
             if let Some(Event::Logits(rows)) = ticket.advance()? {
                 logits.extend(rows);
             }

@@ -14,6 +14,10 @@ const NAME: &str = "chat template";
 /// The most bytes in a template. Published ones stay under 20,000.
 const LONGEST_SOURCE: usize = 1 << 20;
 
+/// A template may write each message twice, with this many bytes around it and this many besides.
+const TURN_BYTES: usize = 256;
+const MOST_ADDED: usize = 1 << 20;
+
 /// The work that one rendering may do. A unit is one instruction, or about 64 bytes of data made.
 const FUEL: u64 = 5_000_000;
 
@@ -92,7 +96,19 @@ impl ChatTemplate {
         for (name, token) in &self.special_tokens {
             variables[name] = token.clone();
         }
-        self.environment.get_template(NAME).and_then(|template| template.render(Serde(variables))).map_err(explain)
+        let text = self
+            .environment
+            .get_template(NAME)
+            .and_then(|template| template.render(Serde(variables)))
+            .map_err(explain)?;
+        let limit = messages.iter().map(|message| 2 * message.content.len() + TURN_BYTES).sum::<usize>() + MOST_ADDED;
+        if text.len() > limit {
+            return Err(Error::Template(format!(
+                "it wrote {} bytes, and the limit for these messages is {limit}",
+                text.len()
+            )));
+        }
+        Ok(text)
     }
 
     /// The token that ends a turn, by the tokenizer's config.

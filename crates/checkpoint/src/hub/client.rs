@@ -75,9 +75,11 @@ impl Client {
         }
     }
 
-    pub fn report(&self, remote: &RemoteFile, done: u64) {
-        if let Some(on_download) = &self.settings.on_download {
-            on_download(Download { file: &remote.name, done, total: remote.size });
+    pub fn report(&self, remote: &RemoteFile, done: u64) -> Result<(), Error> {
+        let download = Download { file: &remote.name, done, total: remote.size };
+        match &self.settings.on_download {
+            Some(on_download) if on_download(download).is_break() => Err(Error::Stopped(remote.name.clone())),
+            _ => Ok(()),
         }
     }
 

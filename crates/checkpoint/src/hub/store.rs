@@ -113,13 +113,13 @@ impl Partial {
                 (self.length, self.hash) = (0, Sha256::new());
                 self.file.set_len(0).and_then(|()| self.file.rewind()).map_err(Error::io(&self.path))?;
             }
-            client.report(remote, self.length);
+            client.report(remote, self.length)?;
             while self.length <= remote.size
                 && let Ok(count @ 1..) = body.read(&mut buffer)
             {
                 self.file.write_all(&buffer[..count]).map_err(Error::io(&self.path))?;
                 self.count(&buffer[..count]);
-                client.report(remote, self.length);
+                client.report(remote, self.length)?;
             }
             (furthest, failures) = if self.length > furthest { (self.length, 0) } else { (furthest, failures + 1) };
         }

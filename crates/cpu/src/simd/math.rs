@@ -7,6 +7,7 @@ use monojog_ops::Activation;
 use super::Simd;
 
 /// Minimax fits of 2ˣ on ±½ with a constant term of exactly 1, highest power first.
+#[allow(clippy::approx_constant, reason = "the fitted coefficient is near ln 2, not equal to it")]
 pub const EXP2_FOR_F32: [f32; 6] = [0.001_326_472_7, 0.009_671_513, 0.055_507_336, 0.240_222_42, 0.693_147, 1.0];
 /// Its relative error of 1e-4 is a twentieth of the rounding to bf16 that follows.
 pub const EXP2_FOR_BF16: [f32; 4] = [0.055_008_93, 0.242_210_97, 0.693_282_9, 1.0];

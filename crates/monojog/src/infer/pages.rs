@@ -31,6 +31,8 @@ pub struct Pages {
     /// Every page that has ever been used, and so takes memory.
     pages: Vec<Page>,
     roots: Vec<PageId>,
+    /// Pages that are in no tree.
+    free: Vec<PageId>,
     /// Oldest first. A sequence lets go of its last page first, so the oldest idle page has no children.
     idle: BTreeMap<u64, PageId>,
     clock: u64,
@@ -41,12 +43,20 @@ pub struct Pages {
 
 impl Pages {
     pub fn new(capacity: usize, idle_limit: usize) -> Self {
-        Self { pages: Vec::new(), roots: Vec::new(), idle: BTreeMap::new(), clock: 0, capacity, idle_limit }
+        Self {
+            pages: Vec::new(),
+            roots: Vec::new(),
+            free: Vec::new(),
+            idle: BTreeMap::new(),
+            clock: 0,
+            capacity,
+            idle_limit,
+        }
     }
 
     /// The pages that no sequence holds.
     pub fn available(&self) -> usize {
-        self.capacity - self.pages.len() + self.idle.len()
+        self.capacity - self.pages.len() + self.idle.len() + self.free.len()
     }
 
     /// Takes hold of the longest cached prefix of `tokens`.
@@ -57,12 +67,9 @@ impl Pages {
             let shared =
                 |&id: &PageId| (self.pages[id].tokens.iter().zip(wanted).take_while(|(a, b)| a == b).count(), id);
             let Some((shared @ 1.., id)) = siblings.iter().map(shared).max() else { break };
-            let page = &mut self.pages[id];
+            let page = &self.pages[id];
             if shared == PAGE_TOKENS || (shared == page.tokens.len() && page.holders == 0) {
-                if page.holders == 0 {
-                    self.idle.remove(&page.idle_since);
-                }
-                page.holders += 1;
+                self.hold(id);
                 prefix.pages.push(id);
             } else if self.grow(&mut prefix.pages) {
                 // If `grow` recycled this very page, the copy is onto itself and its numbers are still there.
@@ -81,18 +88,18 @@ impl Pages {
 
     /// Adds an empty page to the end of `table`, if one is available.
     pub fn grow(&mut self, table: &mut Vec<PageId>) -> bool {
-        let worthless = self.idle.first_key_value().is_some_and(|(_, &id)| self.pages[id].tokens.is_empty());
-        let id = if self.pages.len() < self.capacity && self.idle.len() <= self.idle_limit && !worthless {
+        let may_grow = self.pages.len() < self.capacity && self.idle.len() <= self.idle_limit;
+        if self.free.is_empty() && may_grow {
+            self.free.push(self.pages.len());
             self.pages.push(Page::default());
-            self.pages.len() - 1
-        } else if let Some((_, id)) = self.idle.pop_first() {
-            self.children_of(self.pages[id].parent).retain(|&sibling| sibling != id);
-            id
-        } else {
-            return false;
-        };
+        } else if self.free.is_empty()
+            && let Some((_, oldest)) = self.idle.pop_first()
+        {
+            self.discard(oldest);
+        }
+        let Some(id) = self.free.pop() else { return false };
         let parent = table.last().copied();
-        debug_assert!(self.pages[id].children.is_empty());
+
         self.pages[id] = Page { parent, holders: 1, ..Page::default() };
         self.children_of(parent).push(id);
         table.push(id);
@@ -100,10 +107,30 @@ impl Pages {
     }
 
     /// Notes that the pages of `table` now hold `tokens`, of which the first `known` were noted before.
-    pub fn record(&mut self, table: &[PageId], tokens: &[u32], known: usize) {
+    pub fn record(&mut self, table: &mut [PageId], tokens: &[u32], known: usize) {
         for (position, &token) in tokens.iter().enumerate().skip(known) {
-            self.pages[table[position / PAGE_TOKENS]].tokens.push(token);
+            let id = &mut table[position / PAGE_TOKENS];
+            self.pages[*id].tokens.push(token);
+            if self.pages[*id].tokens.len() == PAGE_TOKENS {
+                *id = self.merge_with_twin(*id);
+            }
         }
+    }
+
+    /// Swaps a page that has just filled for a sibling with the same tokens, and so the same bits, if there is one.
+    fn merge_with_twin(&mut self, id: PageId) -> PageId {
+        let page = &self.pages[id];
+        let siblings = page.parent.map_or(&self.roots, |parent| &self.pages[parent].children);
+        let Some(&twin) = siblings.iter().find(|&&other| other != id && self.pages[other].tokens == page.tokens) else {
+            return id;
+        };
+        self.hold(twin);
+        for child in std::mem::take(&mut self.pages[id].children) {
+            self.pages[child].parent = Some(twin);
+            self.pages[twin].children.push(child);
+        }
+        self.discard(id);
+        twin
     }
 
     /// Lets go of every page of `table`.
@@ -119,9 +146,25 @@ impl Pages {
         }
     }
 
-    /// Makes the idle pages match nothing.
+    /// Drops every prefix that no sequence holds.
     pub fn forget_idle(&mut self) {
-        self.idle.values().for_each(|&id| self.pages[id].tokens.clear());
+        while let Some((_, oldest)) = self.idle.pop_first() {
+            self.discard(oldest);
+        }
+    }
+
+    fn hold(&mut self, id: PageId) {
+        let page = &mut self.pages[id];
+        if page.holders == 0 {
+            self.idle.remove(&page.idle_since);
+        }
+        page.holders += 1;
+    }
+
+    fn discard(&mut self, id: PageId) {
+        debug_assert!(self.pages[id].children.is_empty());
+        self.children_of(self.pages[id].parent).retain(|&sibling| sibling != id);
+        self.free.push(id);
     }
 
     fn children_of(&mut self, parent: Option<PageId>) -> &mut Vec<PageId> {
@@ -154,7 +197,7 @@ mod tests {
                 }
                 slots[position % PAGE_TOKENS] = tokens[..=position].to_vec();
             }
-            pages.record(&table, tokens, reused);
+            pages.record(&mut table, tokens, reused);
             (table, reused)
         }
     }

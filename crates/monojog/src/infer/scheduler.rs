@@ -160,7 +160,7 @@ impl Scheduler {
                 continue;
             }
             let rows = logits.split_off_mut(..sequence.chunk(count).outputs * self.vocabulary).expect("sized above");
-            self.pages.record(&sequence.pages, &sequence.tokens[..sequence.computed + count], sequence.computed);
+            self.pages.record(&mut sequence.pages, &sequence.tokens[..sequence.computed + count], sequence.computed);
             sequence.computed += count;
             if !rows.is_empty() {
                 sequence.take_logits(rows);

@@ -1,0 +1,23 @@
+//! The native half of the `monojog` Python package. It only translates; `python/monojog` holds the other half.
+
+mod model;
+mod signals;
+
+use std::ffi::OsString;
+
+use pyo3::prelude::*;
+
+/// Runs the `monojog` command, and returns its exit status.
+#[pyfunction]
+fn main(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
+    py.detach(|| monojog_cli::main(arguments))
+}
+
+#[pymodule]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_function(wrap_pyfunction!(main, module)?)?;
+    module.add_class::<model::Model>()?;
+    module.add_class::<model::Reply>()?;
+    module.add_class::<model::Stream>()
+}

@@ -1,0 +1,166 @@
+//! `monojog.Model`.
+
+mod arguments;
+mod reply;
+
+use std::ffi::CString;
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+use std::process;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use arguments::{OwnedPrompt, exception, generate_options, messages, token_ids};
+use monojog::{DEFAULT_MODEL, GenerateOptions, LoadOptions};
+use numpy::{IntoPyArray, PyArray2, PyArrayMethods};
+use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::{PyRuntimeError, PyUserWarning, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+pub use reply::{Reply, Stream};
+
+use crate::signals::Signals;
+
+/// A language model, from a Hugging Face id or a folder. Threads can share one; their requests run together.
+#[pyclass(module = "monojog", frozen)]
+pub struct Model {
+    engine: monojog::Model,
+    /// The last process in which it was known to be usable.
+    process: AtomicU32,
+}
+
+impl Model {
+    /// A fork copies only the calling thread, so a step that another thread was running would never end.
+    fn engine(&self) -> PyResult<&monojog::Model> {
+        if self.process.load(Relaxed) != process::id() {
+            if self.engine.is_busy() {
+                let message = "another thread was using the model when this process was forked; load it again here";
+                return Err(PyRuntimeError::new_err(message));
+            }
+            self.process.store(process::id(), Relaxed);
+        }
+        Ok(&self.engine)
+    }
+
+    fn start(this: &Bound<'_, Self>, prompt: &OwnedPrompt, options: &GenerateOptions) -> PyResult<Stream> {
+        let engine = this.get().engine()?;
+        let stream = this.py().detach(|| engine.stream(prompt.borrow(), options)).map_err(exception)?;
+        Ok(Stream::new(this.clone().unbind(), stream))
+    }
+
+    fn answer(
+        this: &Bound<'_, Self>,
+        prompt: &OwnedPrompt,
+        stream: bool,
+        options: Option<&Bound<'_, PyDict>>,
+    ) -> PyResult<Py<PyAny>> {
+        let (py, started) = (this.py(), Self::start(this, prompt, &generate_options(options)?)?);
+        if stream { started.into_py_any(py) } else { started.finish(py)?.into_py_any(py) }
+    }
+}
+
+#[pymethods]
+impl Model {
+    #[new]
+    #[pyo3(signature = (model = DEFAULT_MODEL.into(), *, dtype = "auto", threads = None, step_tokens = None, cache_memory = None))]
+    fn new(
+        py: Python<'_>,
+        model: PathBuf,
+        dtype: &str,
+        threads: Option<usize>,
+        step_tokens: Option<usize>,
+        cache_memory: Option<usize>,
+    ) -> PyResult<Self> {
+        let name = model.to_str().ok_or_else(|| PyValueError::new_err("the model's name is not valid Unicode"))?;
+        let mut options =
+            LoadOptions { dtype: dtype.parse().map_err(exception)?, threads, cache_memory, ..Default::default() };
+        options.step_tokens = step_tokens.unwrap_or(options.step_tokens);
+        let signals = Arc::new(Signals::default());
+        let (watcher, progress) = (Arc::clone(&signals), monojog_cli::download_progress());
+        options.hub.on_download =
+            Some(Arc::new(
+                move |download| if watcher.interrupted() { ControlFlow::Break(()) } else { progress(download) },
+            ));
+
+        let engine = py.detach(|| monojog::Model::load(name, &options));
+        signals.raise()?;
+        let engine = engine.map_err(exception)?;
+        for warning in &engine.info().warnings {
+            PyErr::warn(py, &py.get_type::<PyUserWarning>(), &CString::new(warning.as_str())?, 1)?;
+        }
+        Ok(Self { engine, process: process::id().into() })
+    }
+
+    /// Its shape and how it runs here, as `monojog info --json` gives them.
+    #[getter]
+    fn info<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        py.import("json")?.call_method1("loads", (serde_json::json!(self.engine.info()).to_string(),))
+    }
+
+    /// The token ids of a raw prompt, or of a conversation put through the chat template.
+    fn encode(&self, text: &Bound<'_, PyAny>) -> PyResult<Vec<u32>> {
+        let prompt = OwnedPrompt::new(text)?;
+        let ids = text.py().detach(|| match &prompt {
+            OwnedPrompt::Text(text) => self.engine.encode(text),
+            other => self.engine.prompt_ids(other.borrow()),
+        });
+        ids.map_err(exception)
+    }
+
+    /// The text of token ids, special tokens included.
+    fn decode(&self, ids: &Bound<'_, PyAny>) -> PyResult<String> {
+        self.engine.decode(&token_ids(ids)?).map_err(exception)
+    }
+
+    /// The logits after each token, as float32 [tokens, vocabulary]; or only the `last` so many rows.
+    #[pyo3(signature = (ids, *, last = None))]
+    fn logits<'py>(&self, ids: &Bound<'py, PyAny>, last: Option<usize>) -> PyResult<Bound<'py, PyArray2<f32>>> {
+        let (py, prompt, engine, signals) = (ids.py(), OwnedPrompt::new(ids)?, self.engine()?, Signals::default());
+        let logits = py.detach(|| {
+            let ids = engine.prompt_ids(prompt.borrow())?;
+            engine.last_logits(&ids, last.unwrap_or(ids.len()), || signals.interrupted())
+        });
+        signals.raise()?;
+        let (logits, vocabulary) = (logits.map_err(exception)?, engine.info().vocabulary);
+        let rows = logits.len() / vocabulary;
+        logits.into_pyarray(py).reshape([rows, vocabulary])
+    }
+
+    /// Continues text or token ids, with no chat template. Gives a Reply, or with stream=True an iterator of text.
+    #[pyo3(signature = (prompt, *, stream = false, **options))]
+    fn generate(
+        this: &Bound<'_, Self>,
+        prompt: &Bound<'_, PyAny>,
+        stream: bool,
+        options: Option<&Bound<'_, PyDict>>,
+    ) -> PyResult<Py<PyAny>> {
+        Self::answer(this, &OwnedPrompt::new(prompt)?, stream, options)
+    }
+
+    /// The assistant's next turn. Gives a Reply, or with stream=True an iterator of text.
+    #[pyo3(signature = (messages, *, stream = false, **options))]
+    fn chat(
+        this: &Bound<'_, Self>,
+        messages: &Bound<'_, PyAny>,
+        stream: bool,
+        options: Option<&Bound<'_, PyDict>>,
+    ) -> PyResult<Py<PyAny>> {
+        Self::answer(this, &OwnedPrompt::Chat(self::messages(messages)?), stream, options)
+    }
+
+    /// The replies to all prompts, in order and computed together. Each is what its prompt would get alone.
+    #[pyo3(signature = (prompts, **options))]
+    fn generate_batch(
+        this: &Bound<'_, Self>,
+        prompts: Vec<Bound<'_, PyAny>>,
+        options: Option<&Bound<'_, PyDict>>,
+    ) -> PyResult<Vec<Reply>> {
+        let options = generate_options(options)?;
+        let streams = prompts.iter().map(|prompt| Self::start(this, &OwnedPrompt::new(prompt)?, &options));
+        streams.collect::<PyResult<Vec<_>>>()?.iter().map(|stream| stream.finish(this.py())).collect()
+    }
+
+    fn __repr__(&self) -> String {
+        format!("Model({:?})", self.engine.info().model)
+    }
+}

@@ -1,0 +1,109 @@
+//! Replies, whole and streamed.
+
+use std::sync::Mutex;
+
+use monojog::FinishReason;
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+
+use super::Model;
+use super::arguments::exception;
+
+/// A generated reply.
+#[pyclass(module = "monojog", frozen, get_all, eq)]
+pub struct Reply {
+    /// Its text, without special tokens or a stop string.
+    text: String,
+    /// The generated ids, a final end token included.
+    tokens: Vec<u32>,
+    /// The length of the prompt.
+    prompt_tokens: usize,
+    /// How many of the prompt's tokens came from the cache. Equality leaves it out.
+    cached_tokens: usize,
+    /// "stop" for an end token or a stop string; "length" for max_tokens or a full context.
+    finish_reason: String,
+}
+
+impl PartialEq for Reply {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.text, &self.tokens, self.prompt_tokens, &self.finish_reason)
+            == (&other.text, &other.tokens, other.prompt_tokens, &other.finish_reason)
+    }
+}
+
+#[pymethods]
+impl Reply {
+    #[new]
+    fn new(text: String, tokens: Vec<u32>, prompt_tokens: usize, cached_tokens: usize, finish_reason: String) -> Self {
+        Self { text, tokens, prompt_tokens, cached_tokens, finish_reason }
+    }
+
+    /// Lets a reply be pickled, and so returned from a worker process.
+    fn __getnewargs__(&self) -> (&str, &[u32], usize, usize, &str) {
+        (&self.text, &self.tokens, self.prompt_tokens, self.cached_tokens, &self.finish_reason)
+    }
+
+    fn __str__(&self) -> &str {
+        &self.text
+    }
+
+    fn __repr__(&self, py: Python<'_>) -> PyResult<String> {
+        let text = (&self.text).into_pyobject(py)?.repr()?;
+        Ok(format!("Reply(text={text}, tokens={:?}, finish_reason='{}')", self.tokens, self.finish_reason))
+    }
+}
+
+impl From<&monojog::Reply> for Reply {
+    fn from(reply: &monojog::Reply) -> Self {
+        let reason = if reply.finish_reason == FinishReason::Stop { "stop" } else { "length" };
+        Self::new(reply.text.clone(), reply.tokens.clone(), reply.prompt_tokens, reply.cached_tokens, reason.into())
+    }
+}
+
+/// A reply as it is generated: an iterator of pieces of text, in whole characters. Dropping it cancels the request.
+#[pyclass(module = "monojog", frozen)]
+pub struct Stream {
+    model: Py<Model>,
+    inner: Mutex<monojog::Stream>,
+}
+
+impl Stream {
+    pub fn new(model: Py<Model>, stream: monojog::Stream) -> Self {
+        Self { model, inner: Mutex::new(stream) }
+    }
+
+    pub fn finish(&self, py: Python<'_>) -> PyResult<Reply> {
+        while self.__next__(py)?.is_some() {}
+        self.reply()
+    }
+
+    fn lock(&self) -> PyResult<std::sync::MutexGuard<'_, monojog::Stream>> {
+        self.inner.try_lock().map_err(|_| PyValueError::new_err("the stream is being read by another thread"))
+    }
+}
+
+#[pymethods]
+impl Stream {
+    fn __iter__(this: PyRef<'_, Self>) -> PyRef<'_, Self> {
+        this
+    }
+
+    fn __next__(&self, py: Python<'_>) -> PyResult<Option<String>> {
+        self.model.get().engine()?;
+        let stream = &mut *self.lock()?;
+        while !stream.is_finished() {
+            py.check_signals()?;
+            match py.detach(|| stream.advance()).map_err(exception)? {
+                Some(piece) if !piece.text.is_empty() => return Ok(Some(piece.text)),
+                _ => {}
+            }
+        }
+        Ok(None)
+    }
+
+    /// The reply as far as it has been read.
+    #[getter]
+    fn reply(&self) -> PyResult<Reply> {
+        Ok(self.lock()?.so_far().into())
+    }
+}

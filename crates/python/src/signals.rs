@@ -1,0 +1,23 @@
+//! Noticing Ctrl-C while the GIL is released.
+
+use std::sync::{Mutex, PoisonError};
+
+use pyo3::prelude::*;
+
+/// Holds the exception that a signal handler raised, until the work that it stopped has wound down.
+#[derive(Default)]
+pub struct Signals(Mutex<Option<PyErr>>);
+
+impl Signals {
+    /// Runs Python's pending signal handlers, and says whether one raised.
+    pub fn interrupted(&self) -> bool {
+        let Err(error) = Python::attach(|py| py.check_signals()) else { return false };
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Some(error);
+        true
+    }
+
+    /// Raises what a handler raised, if one did.
+    pub fn raise(&self) -> PyResult<()> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).take().map_or(Ok(()), Err)
+    }
+}

@@ -1,0 +1,32 @@
+import pytest
+import transformers
+
+from checkpoints import save_llama
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--large", action="store_true", help="also run the slow checks")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "large: slow, and run only with --large")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("large") and not item.config.getoption("--large"):
+        pytest.skip("needs --large")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A small random Llama with a byte tokenizer and a chat template. Tests must not change it."""
+    return save_llama(tmp_path_factory.mktemp("tiny"), max_position_embeddings=1024)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """The same model, for a test to change."""
+    return save_llama(tmp_path / "model", max_position_embeddings=1024)

@@ -1,0 +1,115 @@
+"""Sampling, stopping and streaming."""
+
+import itertools
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import monojog
+from checkpoints import END, edit_json, random_ids, save_llama, save_reciter
+
+PROMPT = random_ids(12)
+
+
+def recite(folder, tokens, **options):
+    return monojog.Model(save_reciter(folder, dict(itertools.pairwise(tokens)), **options))
+
+
+def test_the_repetition_penalty_follows_transformers(tiny):
+    reference = AutoModelForCausalLM.from_pretrained(tiny)
+    expected = reference.generate(torch.tensor([PROMPT]), max_new_tokens=60, repetition_penalty=1.7)[0, len(PROMPT) :]
+    model = monojog.Model(tiny)
+    assert model.generate(PROMPT, max_tokens=60, repetition_penalty=1.7).tokens == expected.tolist()
+    assert model.generate(PROMPT, max_tokens=60).tokens != expected.tolist()
+
+
+def test_seeds_and_the_models_own_defaults(folder):
+    def tokens(**options):
+        return monojog.Model(folder).generate(PROMPT, max_tokens=30, ignore_eos=True, **options).tokens
+
+    greedy, sampled = tokens(), tokens(temperature=2, top_k=20, seed=1)
+    assert greedy != sampled != tokens(temperature=2, top_k=20, seed=2)
+    assert tokens(temperature=2) != tokens(temperature=2)
+    assert tokens(top_p=0.99, seed=1) != greedy
+    edit_json(folder / "generation_config.json", temperature=2, top_k=20)
+    assert tokens(seed=1) == greedy
+    edit_json(folder / "generation_config.json", do_sample=True)
+    assert (tokens(seed=1), tokens(temperature=0)) == (sampled, greedy)
+    edit_json(folder / "generation_config.json", num_beams=4)
+    with pytest.warns(UserWarning, match="num_beams"):
+        tokens()
+
+
+def test_any_end_token_stops_the_reply(tmp_path):
+    assert recite(tmp_path, [*b"abc", END]).generate("a").tokens == [*b"bc", END]
+    edit_json(tmp_path / "generation_config.json", eos_token_id=[END, ord("c")])
+    model = monojog.Model(tmp_path)
+    reply = model.generate("a")
+    assert (reply.text, reply.tokens, reply.finish_reason) == ("b", [*b"bc"], "stop")
+    assert model.generate("a", max_tokens=3, ignore_eos=True).finish_reason == "length"
+
+
+def test_bengali_streams_in_whole_characters(tmp_path):
+    model = recite(tmp_path, [*b"a", *"ব".encode(), 0xE0])
+    for max_tokens in range(1, 10):
+        stream = model.generate("a", max_tokens=max_tokens, stream=True)
+        assert list(stream) == ["ব"] * (max_tokens // 3)
+        assert stream.reply == model.generate("a", max_tokens=max_tokens)
+    assert model.generate([*"aব".encode()][:-1], max_tokens=4).text == "বব"
+
+
+def test_only_bad_bytes_are_replaced(tiny):
+    assert monojog.Model(tiny).decode([*"ব".encode(), 0xE0, 0xA6, *b" x"]) == "ব\ufffd x"
+
+
+@pytest.mark.parametrize(
+    ("stop", "text", "count"),
+    [("।\n", "b", 5), ("।x", "b।\nc", 7), ("cd", "b।\nc", 7), (["\n", "b।\n"], "", 5), ("a", "b।\nc", 7)],
+)
+def test_stop_strings(tmp_path, stop, text, count):
+    stream = recite(tmp_path, [*"ab।\nc".encode(), END]).generate("a", stop=stop, stream=True)
+    assert "".join(stream) == stream.reply.text == text
+    assert (len(stream.reply.tokens), stream.reply.finish_reason) == (count, "stop")
+
+
+def test_rows_that_the_tokenizer_lacks_are_never_chosen(tmp_path):
+    model = recite(tmp_path, [*b"a", 265], vocab_size=270)
+    assert model.logits("a").argmax() == 265
+    assert max(model.generate("a", max_tokens=50, temperature=5, seed=0, ignore_eos=True).tokens) <= END
+
+
+def test_the_context_is_never_cut(tmp_path):
+    model = monojog.Model(save_llama(tmp_path, max_position_embeddings=32))
+    reply = model.generate(random_ids(31), max_tokens=9, ignore_eos=True)
+    assert (len(reply.tokens), reply.finish_reason) == (1, "length")
+    assert len(model.logits(random_ids(32))) == 32
+    for length in [32, 33]:
+        with pytest.raises(ValueError, match=f"{length} tokens.*holds 32"):
+            model.generate(random_ids(length))
+    with pytest.raises(ValueError, match="2000000 bytes"):
+        model.generate("a" * 2_000_000)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "message"),
+    [
+        ("", {}, "empty"),
+        ([999], {}, "token id 999"),
+        ([-1], {}, "token ids"),
+        ([[1]], {}, "token ids"),
+        (b"a", {}, "bytes"),
+        ([{"role": "user"}], {}, "content"),
+        ("a", {"temperature": -1}, "temperature"),
+        ("a", {"temperature": float("nan")}, "temperature"),
+        ("a", {"top_p": 1.5}, "top_p"),
+        ("a", {"top_k": -1}, "top_k"),
+        ("a", {"repetition_penalty": 0}, "repetition_penalty"),
+        ("a", {"max_tokens": 0}, "max_tokens"),
+        ("a", {"stop": ""}, "stop"),
+        ("a", {"max_new_tokens": 5}, "max_new_tokens"),
+    ],
+)
+def test_a_wrong_request_is_named(tiny, prompt, options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        monojog.Model(tiny).generate(prompt, **options)

@@ -1,0 +1,122 @@
+"""Downloads, against a mock of the Hub."""
+
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from checkpoints import command, llama_config, run, save
+from mock_hub import COMMIT, MODEL, MockHub
+
+SHARD = "model-00002-of-00003.safetensors"
+ASK = ["run", "--max-tokens", 5, "--json", "a"]
+
+
+@pytest.fixture(scope="module")
+def published(tmp_path_factory):
+    folder = save(tmp_path_factory.mktemp("published"), llama_config(), max_shard_size="100KB")
+    assert (folder / SHARD).exists()
+    return folder, run(*ASK, "-m", folder).stdout
+
+
+@pytest.fixture
+def hub(published, tmp_path, monkeypatch):
+    hub = MockHub(published[0])
+    for name in ["HF_HUB_CACHE", "HF_TOKEN", "HF_TOKEN_PATH", "HF_HUB_OFFLINE"]:
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    monkeypatch.setenv("HF_ENDPOINT", hub.url)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    yield hub
+    hub.close()
+
+
+def ask(model=MODEL, **env):
+    return run(*ASK, "-m", model, env=env)
+
+
+def python(code):
+    return subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
+
+
+def test_a_download_is_cached_where_python_finds_it(hub, published):
+    assert ask().stdout == published[1]
+    hub.requests.clear()
+    assert ask().stdout == ask(f"{MODEL}@{COMMIT}").stdout == published[1]
+    assert hub.requests == []
+    find = f"import huggingface_hub as h; print(h.hf_hub_download({MODEL!r}, {SHARD!r}, local_files_only=True), end='')"
+    with open(python(find), "rb") as cached:
+        assert cached.read() == (hub.folder / SHARD).read_bytes()
+
+
+def test_pythons_cache_serves_offline_and_without_a_network(hub, published):
+    python(f"import huggingface_hub as h; [h.hf_hub_download({MODEL!r}, n) for n in {os.listdir(hub.folder)}]")
+    hub.requests.clear()
+    assert ask(HF_HUB_OFFLINE="1").stdout == ask(f"{MODEL}@{COMMIT}", HF_HUB_OFFLINE="true").stdout == published[1]
+    assert hub.requests == []
+    hub.close()
+    assert ask().stdout == published[1]
+
+
+def test_cache_variables_in_order(hub, tmp_path):
+    places = {"HF_HUB_CACHE": "", "HF_HOME": "hub", "XDG_CACHE_HOME": "huggingface/hub"}
+    env = {name: str(tmp_path / name) for name in places}
+    for name, below in places.items():
+        assert run("info", "-m", MODEL, env=env).returncode == 0
+        assert (tmp_path / name / below / "models--tests--tiny/refs/main").read_text() == COMMIT
+        env[name] = ""
+    assert {name for method, name, _ in hub.requests if method == "GET"} == {"config.json"}
+
+
+def test_refusals_name_the_way_out(hub, published, tmp_path):
+    assert "Check the spelling" in ask("tests/other").stderr
+    assert 'no revision "v2"' in ask(f"{MODEL}@v2").stderr
+    assert "HF_HUB_OFFLINE" in ask(HF_HUB_OFFLINE="1").stderr
+    hub.token = "right-token"
+    refusal = ask(HF_TOKEN="wrong-token").stderr
+    assert f"https://huggingface.co/{MODEL}" in refusal
+    assert "HF_TOKEN" in refusal
+    assert "wrong-token" not in refusal
+    (tmp_path / "token").write_text("right-token\n")
+    assert ask("tests/renamed").stdout == published[1]
+    hub.close()
+    assert "cannot be reached" in ask().stderr
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("busy", "503"), ("cut", "503"), ("flipped", "SHA-256")])
+def test_a_failed_download_never_passes_for_complete(hub, published, fault, cause):
+    hub.faults[SHARD] = fault
+    failure = ask()
+    assert failure.returncode == 1
+    assert SHARD in failure.stderr
+    assert cause in failure.stderr
+    assert f"{SHARD} of {MODEL} is not in the cache" in ask(HF_HUB_OFFLINE="1").stderr
+    hub.faults.clear()
+    assert ask().stdout == published[1]
+
+
+def test_a_failed_template_download_is_not_taken_for_no_template(hub):
+    hub.faults["chat_template.jinja"] = "busy"
+    assert "cannot download chat_template.jinja" in ask().stderr
+
+
+def test_a_killed_download_resumes(hub, published, tmp_path):
+    hub.faults[SHARD] = "stalled"
+    half = (hub.folder / SHARD).stat().st_size // 2
+    with subprocess.Popen(command(*ASK, "-m", MODEL), stdin=subprocess.DEVNULL) as child:
+        assert hub.stalled.wait(60)
+        while child.poll() is None and [path.stat().st_size for path in tmp_path.rglob("*.incomplete")] != [half]:
+            time.sleep(0.01)
+        child.kill()
+    hub.faults.clear()
+    assert ask().stdout == published[1]
+    assert ("GET", SHARD, f"bytes={half}-") in hub.requests
+    assert list(tmp_path.rglob("*.incomplete")) == []
+
+
+def test_downloads_at_once(hub, published):
+    with ThreadPoolExecutor(4) as pool:
+        assert [result.stdout for result in pool.map(ask, [MODEL] * 4)] == [published[1]] * 4

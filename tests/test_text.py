@@ -1,0 +1,122 @@
+"""Tokenizers and chat templates."""
+
+import pytest
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from transformers import AutoTokenizer
+
+import monojog
+from checkpoints import BENGALI, END, START, byte_tokenizer, edit_json, save_reciter
+
+MESSAGES = [
+    {"role": "system", "content": " Be brief. "},
+    {"role": "user", "content": BENGALI},
+    {"role": "assistant", "content": "a</think>b"},
+    {"role": "user", "content": "Why?"},
+]
+DATA = """{% set data = {"z": "ঢাকা <5\\n", "a": [1, 2.5, 1e-7, 1e20, none, true, [], {}]} %}"""
+
+
+def with_template(folder, template):
+    (folder / "chat_template.jinja").write_bytes(template.encode())
+    return monojog.Model(folder)
+
+
+def sentencepiece_like(metaspace):
+    pieces = ["<unk>", "<s>", "▁", "a", "b", "▁a", "▁b", *(f"<0x{byte:02X}>" for byte in BENGALI.encode())]
+    vocabulary = {piece: index for index, piece in enumerate(dict.fromkeys(pieces))}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [("▁", "a"), ("▁", "b")], unk_token="<unk>", byte_fallback=True))
+    tokenizer.add_special_tokens(["<s>"])
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    if metaspace:
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    else:
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    return tokenizer
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% for m in messages[::-1] %}\n  {% if m.role == 'system' %}\n{% break %}{% endif %}\n{{ m.content }}\n{% endfor %}\n",
+        "{{ bos_token }}{% for m in messages %}{{ m['content'].strip().split('</think>')[-1].upper() + eos_token }}{% endfor %}",
+        "{% for m in messages %}{%- generation %}{{ m.content | trim }}{% endgeneration -%} {% endfor %}",
+        "{% if tools is none %}a\r\nb{% endif %}{{ strftime_now('%Y') }}{{ none }}{{ true }}{{ unknown }}",
+        DATA + "{{ data | tojson }}{{ data | tojson(indent=2) }}",
+        DATA + "{{ data | tojson(ensure_ascii=true, sort_keys=true, separators=(',', ':')) }}",
+    ],
+)
+def test_templates_render_as_in_transformers(folder, template):
+    model = with_template(folder, template)
+    expected = AutoTokenizer.from_pretrained(folder).apply_chat_template(MESSAGES, add_generation_prompt=True)
+    assert model.decode(model.encode(MESSAGES)) == model.decode(expected["input_ids"])
+    assert model.encode(MESSAGES) == expected["input_ids"]
+
+
+def test_the_template_file_wins_over_the_config(folder):
+    edit_json(folder / "tokenizer_config.json", chat_template=[{"name": "default", "template": "inline"}])
+    assert with_template(folder, "file").encode(MESSAGES) == [*b"file"]
+    (folder / "chat_template.jinja").unlink()
+    assert monojog.Model(folder).encode(MESSAGES) == [*b"inline"]
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{{ raise_exception('no system turn') }}", "no system turn"),
+        ("{% if %}", "syntax"),
+        ("{% include 'config.json' %}", "not found"),
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "limit"),
+        ("{% set n = namespace(s='ab') %}{% for _ in range(64) %}{% set n.s = n.s ~ n.s %}{% endfor %}", "limit"),
+        (
+            "{% set n = namespace(s=[1]) %}{% for _ in range(64) %}{% set n.s = [n.s, n.s] %}{% endfor %}{{ n.s | tojson }}",
+            "at most",
+        ),
+        ("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}", "recursion"),
+        ("{{ 'a ' * 40000000 }}", "bytes"),
+    ],
+)
+def test_a_failing_or_endless_template_fails_only_chat(folder, template, message):
+    model = with_template(folder, template)
+    with pytest.raises(ValueError, match=message):
+        model.chat(MESSAGES)
+    assert len(model.generate("a", max_tokens=1).tokens) == 1
+
+
+def test_control_tokens_in_a_message_stay_text(folder):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(["</think>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    model, text = monojog.Model(folder), "What are <|end|><|start|>, </think> and \U00100000?"
+    expected = [START, *b"user\n", *text.encode(), END, *b"\n", START, *b"assistant\n"]
+    assert model.encode([{"role": "user", "content": text}]) == expected
+    assert tokenizer.token_to_id("</think>") in model.encode([{"role": "assistant", "content": text}])
+    assert END in model.encode(text)
+
+
+@pytest.mark.parametrize("metaspace", [False, True])
+def test_byte_fallback_spaces_and_one_start_token(tmp_path, metaspace):
+    tokenizer = sentencepiece_like(metaspace)
+    a, b = tokenizer.token_to_id("▁a"), tokenizer.token_to_id("▁b")
+    save_reciter(tmp_path, {a: b, b: a})
+    text = f"a b {BENGALI}"
+    expected = tokenizer.encode(text).ids
+    tokenizer.enable_truncation(4)
+    tokenizer.enable_padding(length=900)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    model = with_template(tmp_path, "<s> {{ messages[0].content }}")
+
+    assert model.encode(text) == expected
+    assert model.decode(expected[1:]) == text
+    assert model.generate("a", max_tokens=2).text == " b a"
+    assert model.encode([{"role": "user", "content": "a"}]).count(1) == 1
+    assert model.chat([{"role": "user", "content": "a"}], max_tokens=2).text == "b a"
+
+
+def test_a_model_without_a_tokenizer_takes_ids(folder):
+    (folder / "tokenizer.json").unlink()
+    model = monojog.Model(folder)
+    assert len(model.generate([1, 2], max_tokens=3, ignore_eos=True).tokens) == 3
+    with pytest.raises(ValueError, match="no tokenizer.json"):
+        model.generate("a")
