@@ -103,6 +103,27 @@ def test_a_failed_template_download_is_not_taken_for_no_template(hub):
     assert "cannot download chat_template.jinja" in ask().stderr
 
 
+def test_what_a_partial_cache_lacks_is_said(hub, tmp_path):
+    names = [name for name in os.listdir(hub.folder) if name.startswith(("config", "model"))]
+    python(f"import huggingface_hub as h; [h.hf_hub_download({MODEL!r}, n) for n in {names}]")
+    hub.token = "right-token"
+    *warnings, error = ask().stderr.splitlines()
+    assert "generation_config.json" in warnings[0]
+    assert "chat_template.jinja" in warnings[1]
+    assert "HF_TOKEN" in error
+
+
+def test_a_damaged_cache_can_be_repaired_as_the_error_says(hub, published, tmp_path):
+    ask()
+    with next(tmp_path.rglob(SHARD)).open("r+b") as shard:
+        shard.write(bytes(20))
+    os.remove(ask().stderr.partition("Delete ")[2].partition(" to download")[0])
+    hub.requests.clear()
+    assert run("info", "-m", MODEL).returncode == 0
+    assert hub.requests == []
+    assert ask().stdout == published[1]
+
+
 def test_a_killed_download_resumes(hub, published, tmp_path):
     hub.faults[SHARD] = "stalled"
     half = (hub.folder / SHARD).stat().st_size // 2

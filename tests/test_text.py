@@ -43,6 +43,7 @@ def sentencepiece_like(metaspace):
         "{{ bos_token }}{% for m in messages %}{{ m['content'].strip().split('</think>')[-1].upper() + eos_token }}{% endfor %}",
         "{% for m in messages %}{%- generation %}{{ m.content | trim }}{% endgeneration -%} {% endfor %}",
         "{% if tools is none %}a\r\nb{% endif %}{{ strftime_now('%Y') }}{{ none }}{{ true }}{{ unknown }}",
+        "{% set n = namespace(k=0) %}{%- set a, b = 1, 2 -%}{% set n.k = a if b else 3 %}{% set t | trim %} {{ n.k }} {% endset %}{{ t }}",
         DATA + "{{ data | tojson }}{{ data | tojson(indent=2) }}",
         DATA + "{{ data | tojson(ensure_ascii=true, sort_keys=true, separators=(',', ':')) }}",
     ],
@@ -71,8 +72,12 @@ def test_the_template_file_wins_over_the_config(folder):
         ("{% set n = namespace(s='ab') %}{% for _ in range(64) %}{% set n.s = n.s ~ n.s %}{% endfor %}", "limit"),
         (
             "{% set n = namespace(s=[1]) %}{% for _ in range(64) %}{% set n.s = [n.s, n.s] %}{% endfor %}{{ n.s | tojson }}",
-            "at most",
+            "limit",
         ),
+        ("{% set n = namespace() %}{% set n.s = [n] %}{{ n }}", "namespace in a namespace"),
+        ("{% set n = namespace(s=1) %}{% for _ in range(99999) %}{% set n.s = [n.s] %}{% endfor %}{{ n.s }}", "64 levels"),
+        pytest.param("{{ " + "1+" * 100_000 + "1 }}", "2000 tokens", id="long sum"),
+        pytest.param("{% if a %}" + "{%elif a%}" * 25_000 + "{% endif %}{{ a.b.c }}", "template", id="long elif"),
         ("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}", "recursion"),
         ("{{ 'a ' * 40000000 }}", "bytes"),
     ],
@@ -112,6 +117,21 @@ def test_byte_fallback_spaces_and_one_start_token(tmp_path, metaspace):
     assert model.generate("a", max_tokens=2).text == " b a"
     assert model.encode([{"role": "user", "content": "a"}]).count(1) == 1
     assert model.chat([{"role": "user", "content": "a"}], max_tokens=2).text == "b a"
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"post_processor": {"type": "TemplateProcessing", "single": [{"SpecialToken": {"id": "<s>", "type_id": 0}}], "pair": [], "special_tokens": {}}},
+        {"decoder": {"type": "Strip", "content": "a", "start": 0, "stop": 5}},
+        {"normalizer": {"type": "Precompiled", "precompiled_charsmap": None}},
+    ],
+)
+def test_a_tokenizer_whose_parts_do_not_fit(folder, part, capfd):
+    edit_json(folder / "tokenizer.json", **part)
+    with pytest.raises(ValueError, match="tokenizer.json is damaged"):
+        monojog.Model(folder).generate("a")
+    assert "panicked" not in capfd.readouterr().err
 
 
 def test_a_model_without_a_tokenizer_takes_ids(folder):

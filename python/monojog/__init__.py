@@ -1,5 +1,6 @@
-"""Run transformer models fast on a CPU, with the reference's answers and the same bits every time."""
+"""Transformer models and attention, fast on a CPU, with the reference's answers and the same bits every time."""
 
+from monojog._attention import Gradients, attention, attention_vjp
 from monojog._native import Model, Reply, Stream, __version__
 
-__all__ = ["Model", "Reply", "Stream", "__version__"]
+__all__ = ["Gradients", "Model", "Reply", "Stream", "__version__", "attention", "attention_vjp"]

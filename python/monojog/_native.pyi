@@ -1,10 +1,13 @@
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, TypedDict, final, overload
 
 import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import Self, Unpack
+
+from monojog._attention import Options
+from monojog._threads import Team
 
 __version__: str
 
@@ -70,3 +73,12 @@ class Model:
     def generate_batch(self, prompts: Sequence[_Prompt], **options: Unpack[_Options]) -> list[Reply]: ...
 
 def main(arguments: Sequence[str]) -> int: ...
+
+_Inputs: TypeAlias = tuple[Any, ...]
+_Allocate: TypeAlias = Callable[[Any, tuple[int, ...], str | None], Any]
+
+def forward(inputs: _Inputs, options: Options, keep_sums: bool, allocate: _Allocate, team: Team) -> tuple[Any, Any]: ...
+def weights(inputs: _Inputs, options: Options, rows: Sequence[int], allocate: _Allocate, team: Team) -> Any: ...
+def backward(
+    inputs: _Inputs, options: Options, upstream: _Inputs, wanted: Sequence[bool], allocate: _Allocate, team: Team
+) -> list[Any]: ...

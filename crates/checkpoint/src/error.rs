@@ -37,12 +37,20 @@ pub enum Error {
     OnlyPickles(String),
     #[error("the download of {0} was stopped")]
     Stopped(String),
-    #[error("{path} is damaged: {cause}. Delete it and fetch it again")]
+    #[error("{path} is damaged: {cause}{}", repair(path))]
     Damaged { path: PathBuf, cause: String },
     #[error("{path} is larger than the limit of {limit} MiB for such a file")]
     TooLarge { path: PathBuf, limit: u64 },
     #[error("{path}: {cause}")]
     Io { path: PathBuf, cause: String },
+}
+
+/// A file in the Hub's cache is a link, and deleting only that would bring the same blob back.
+fn repair(path: &Path) -> String {
+    match path.canonicalize().ok().filter(|blob| blob.parent().is_some_and(|folder| folder.ends_with("blobs"))) {
+        Some(blob) => format!(". Delete {} to download it again", blob.display()),
+        None => String::new(),
+    }
 }
 
 impl Error {

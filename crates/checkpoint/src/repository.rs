@@ -3,7 +3,7 @@
 use std::fs;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use serde::de::DeserializeOwned;
 
@@ -32,6 +32,8 @@ pub struct Repository {
     name: String,
     folder: PathBuf,
     hub: Option<HubRepository>,
+    /// The optional files that the Hub could not be asked about, and why.
+    unchecked: Mutex<Vec<(String, Error)>>,
 }
 
 impl Repository {
@@ -39,13 +41,13 @@ impl Repository {
     pub fn open(name: &str, settings: &HubSettings) -> Result<Self, Error> {
         let path = Path::new(name);
         if path.is_dir() {
-            return Ok(Self { name: name.into(), folder: path.into(), hub: None });
+            return Ok(Self { name: name.into(), folder: path.into(), hub: None, unchecked: Mutex::default() });
         }
         if path.exists() {
             return Err(Error::NotAFolder(path.into()));
         }
         let hub = HubRepository::open(name, settings)?;
-        Ok(Self { name: name.into(), folder: hub.snapshot(), hub: Some(hub) })
+        Ok(Self { name: name.into(), folder: hub.snapshot(), hub: Some(hub), unchecked: Mutex::default() })
     }
 
     /// The name that it was opened by.
@@ -91,10 +93,19 @@ impl Repository {
         read_json(&self.require(file)?)
     }
 
+    /// The optional files that were taken to be absent only because the Hub could not be asked, each with the cause.
+    pub fn unchecked(&self) -> Vec<(String, Error)> {
+        self.unchecked.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
     fn optional(&self, file: &str) -> Result<Option<PathBuf>, Error> {
-        self.fetch(file).or_else(|error| {
-            if self.hub.as_ref().is_some_and(HubRepository::is_cut_off) { Ok(None) } else { Err(error) }
-        })
+        match self.fetch(file) {
+            Err(error) if self.hub.as_ref().is_some_and(HubRepository::is_cut_off) => {
+                self.unchecked.lock().unwrap_or_else(PoisonError::into_inner).push((file.into(), error));
+                Ok(None)
+            }
+            outcome => outcome,
+        }
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use memmap2::Mmap;
@@ -85,9 +85,14 @@ impl Tensor {
 pub struct Tensors(BTreeMap<String, Tensor>);
 
 impl Tensors {
-    /// Whether [`open`](Self::open) can start without a download.
+    /// Whether [`open`](Self::open) needs no download.
     pub fn are_local(repository: &Repository) -> bool {
-        repository.local(WHOLE).or_else(|| repository.local(INDEX)).is_some()
+        let has_shards = |index: PathBuf| {
+            read_json(&index).map_or(true, |ShardIndex { weight_map }| {
+                weight_map.values().all(|shard| repository.local(shard).is_some())
+            })
+        };
+        repository.local(WHOLE).is_some() || repository.local(INDEX).is_some_and(has_shards)
     }
 
     /// Reads and checks the headers, after downloading the files if need be.

@@ -90,8 +90,10 @@ pub fn main(arguments: &Arguments) -> Result<()> {
     let text = parts.into_iter().flatten().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n\n");
     ensure!(interactive || !text.is_empty(), "the prompt is empty; give one as an argument, or pipe it in");
 
+    let options = arguments.generation.options();
+    options.check()?;
     // A chat loads in full, since its user is still typing.
-    let (model, options) = (arguments.model.load(!interactive)?, arguments.generation.options());
+    let model = arguments.model.load(!interactive)?;
     let raw = arguments.raw || !model.has_chat_template();
     ensure!(!raw || arguments.system.is_none(), "--system needs a chat template, and the model has none");
     if raw && !arguments.raw {

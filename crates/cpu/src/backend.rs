@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use monojog_ops::{Backend, Chunk, FloatFormat, Formats, Index, PAGE_TOKENS, PageId, Plan, Value, WeightSource};
 
-use crate::attention::{Attention, Sequence};
+use crate::attention::paged::{PagedAttention, Sequence};
 use crate::cache::Cache;
 use crate::level::{Level, with_simd};
 use crate::linear::{self, Affine, Finish};
@@ -263,7 +263,7 @@ impl<S: Simd> Step<'_, S> {
                 }
                 Kernel::Attend { inputs, layer, heads, scale, output } => {
                     let [query, key, value] = inputs.map(|input| places.rows(input));
-                    let attention = Attention {
+                    let attention = PagedAttention {
                         sequences: &batch.sequences,
                         cache: self.cache,
                         layer,

@@ -4,7 +4,7 @@
 //! Threads split outputs, never sums, and every sum has one order, so results do not depend on the thread count or
 //! on what else is in the step.
 
-mod attention;
+pub mod attention;
 mod backend;
 mod cache;
 mod ceilings;
@@ -19,11 +19,12 @@ mod rows;
 mod rowwise;
 mod simd;
 mod tile;
+mod watch;
 mod weights;
 
 pub use backend::{Settings, compile};
 pub use cache::page_bytes;
 pub use ceilings::{Ceilings, measure_ceilings};
 pub use level::{Level, LevelError};
-pub use pool::MAX_THREADS;
+pub use pool::{MAX_THREADS, OpenMpParallel};
 pub use weights::weight_bytes;

@@ -80,7 +80,12 @@ impl Scratch {
         if self.0.len() < total {
             self.0.resize(total, Line::default());
         }
-        let mut rest = self.0.as_mut_slice();
-        lengths.map(|length| rest.split_off_mut(..length).expect("the lengths add up to the total"))
+        split(&mut self.0, lengths)
     }
+}
+
+/// The start of `lines`, as separate slices of the given lengths.
+#[inline(always)]
+pub fn split<const N: usize>(mut lines: &mut [Line], lengths: [usize; N]) -> [&mut [Line]; N] {
+    lengths.map(|length| lines.split_off_mut(..length).expect("there are lines for every length"))
 }

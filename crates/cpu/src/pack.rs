@@ -4,6 +4,8 @@
 //! formats). A bf16 line keeps each output's pair in one word, as the BF16 instruction wants; an f16 line is the
 //! first input's 16 numbers, then the second's.
 
+use std::ops::Range;
+
 use monojog_ops::{FloatFormat, MatrixView};
 
 use crate::memory::Shared;
@@ -98,20 +100,11 @@ pub unsafe fn pack_panel<S: Simd>(
     (ahead, ahead_bytes): (*const u8, usize),
 ) {
     // Neighbouring bf16 numbers are already the pairs that a line holds, so they can move as words.
-    let MatrixView { format, shape: [rows, columns], strides: [row_stride, column_stride], .. } = *source;
-    let are_pairs = [format, to.format] == [FloatFormat::Bf16; 2] && column_stride == 1;
-    let (source, first_input, inputs, format) =
-        if are_pairs && (columns | row_stride | first_input | inputs).is_multiple_of(2) {
-            let words = MatrixView {
-                format: FloatFormat::F32,
-                shape: [rows, columns / 2],
-                strides: [row_stride / 2, 1],
-                ..*source
-            };
-            (words, first_input / 2, inputs / 2, FloatFormat::F32)
-        } else {
-            (*source, first_input, inputs, to.format)
-        };
+    let are_pairs = [source.format(), to.format] == [FloatFormat::Bf16; 2] && (first_input | inputs).is_multiple_of(2);
+    let (source, first_input, inputs, format) = match source.as_words().filter(|_| are_pairs) {
+        Some(words) => (words, first_input / 2, inputs / 2, FloatFormat::F32),
+        None => (*source, first_input, inputs, to.format),
+    };
 
     let depth = line_depth(format);
     let mut ahead = Lookahead::spread(ahead, ahead_bytes, inputs.div_ceil(LANES));
@@ -119,10 +112,66 @@ pub unsafe fn pack_panel<S: Simd>(
         ahead.round(CacheLevel::Second);
         let square = load_columns(simd, &source, first_output, first_input + input);
         let to = to.from(0, input / depth);
-        for line in 0..LANES.min(inputs - input).div_ceil(depth) {
-            let packed = pack_line(simd, format, square[line * depth], square[line * depth + depth - 1]);
-            // SAFETY: this line's first input is below `inputs`.
-            unsafe { simd.store(to.at(0, line), packed) };
+        // SAFETY: each line's first input is below `inputs`.
+        unsafe {
+            // A loop of known length keeps the square in registers.
+            if format == FloatFormat::F32 && input + LANES <= inputs {
+                for (line, vector) in square.into_iter().enumerate() {
+                    simd.store(to.at(0, line), vector);
+                }
+                continue;
+            }
+            for line in 0..LANES / depth {
+                if input + line * depth < inputs {
+                    simd.store(
+                        to.at(0, line),
+                        pack_line(simd, format, square[line * depth], square[line * depth + depth - 1]),
+                    );
+                }
+            }
+        }
+    }
+}
+
+/// Packs `rows` of `source`, the first of them even, as inputs of the panels `to`, whose outputs are its columns.
+/// Meanwhile it prefetches the bytes `ahead`.
+///
+/// # Safety
+/// The panels' lines for that many inputs must be writable.
+#[inline(always)]
+pub unsafe fn pack_rows<S: Simd>(
+    simd: S,
+    source: &MatrixView<'_>,
+    rows: Range<usize>,
+    to: Panels,
+    (ahead, ahead_bytes): (*const u8, usize),
+) {
+    let (depth, columns) = (line_depth(to.format), source.shape()[1]);
+    let is_dense = source.strides()[1] == 1 && columns.is_multiple_of(2 * LANES);
+    let are_pairs = is_dense && [source.format(), to.format] == [FloatFormat::Bf16; 2];
+    let mut ahead = Lookahead::spread(ahead, ahead_bytes, rows.len().div_ceil(depth));
+    for (line, row) in rows.clone().step_by(depth).enumerate() {
+        ahead.round(CacheLevel::Second);
+        let has_second = depth > 1 && row + 1 < rows.end;
+        // SAFETY: the rows exist, and the caller vouches for the lines.
+        unsafe {
+            if are_pairs && has_second {
+                let (first, second) =
+                    (source.address(row, 0).cast::<Line>(), source.address(row + 1, 0).cast::<Line>());
+                for index in 0..columns / (2 * LANES) {
+                    let [low, high] = simd.interleave_halves(simd.load(first.add(index)), simd.load(second.add(index)));
+                    simd.store(to.at(2 * index, line), low);
+                    simd.store(to.at(2 * index + 1, line), high);
+                }
+                continue;
+            }
+            for panel in 0..columns.div_ceil(LANES) {
+                let second = if has_second { load_run(simd, source, row + 1, panel * LANES) } else { simd.zero() };
+                simd.store(
+                    to.at(panel, line),
+                    pack_line(simd, to.format, load_run(simd, source, row, panel * LANES), second),
+                );
+            }
         }
     }
 }
@@ -130,40 +179,46 @@ pub unsafe fn pack_panel<S: Simd>(
 /// The 16 columns of the square at `row` and `column`.
 #[inline(always)]
 fn load_columns<S: Simd>(simd: S, source: &MatrixView<'_>, row: usize, column: usize) -> [S::Vector; LANES] {
-    let mut square = [simd.zero(); LANES];
-    let [rows, columns] = [source.shape[0].saturating_sub(row), source.shape[1].saturating_sub(column)];
-    if source.strides[1] == 1 && rows >= LANES && columns >= LANES {
-        let (size, row_bytes) = (source.format.size(), source.strides[0] * source.format.size());
-        let first = source.bytes_from(row, column)[..(LANES - 1) * row_bytes + LANES * size].as_ptr();
+    let ([rows, columns], mut square) = (source.shape(), [simd.zero(); LANES]);
+    let is_column_major = source.strides()[0] == 1 && source.strides()[1] != 1;
+    if source.strides()[1] == 1 && row + LANES <= rows && column + LANES <= columns {
+        let (first, row_bytes) = (source.address(row, column), source.strides()[0] * source.format().size() as isize);
         for (index, vector) in square.iter_mut().enumerate() {
-            // SAFETY: the slice above holds the square.
-            *vector = unsafe { simd.load_as(source.format, first.add(index * row_bytes)) };
-        }
-        simd.transpose(&mut square);
-    } else if source.strides[0] == 1 && source.strides[1] != 1 {
-        for (index, vector) in square.iter_mut().enumerate().take(if rows > 0 { columns } else { 0 }) {
-            *vector = load_run(simd, source, source.bytes_from(row, column + index), 1, rows);
+            // SAFETY: the square is within the matrix.
+            *vector = unsafe { simd.load_as(source.format(), first.offset(index as isize * row_bytes)) };
         }
     } else {
-        for (index, vector) in square.iter_mut().enumerate().take(rows) {
-            *vector = load_run(simd, source, source.bytes_from(row + index, column), source.strides[1], columns);
+        let (source, row, column) =
+            if is_column_major { (source.transposed(), column, row) } else { (*source, row, column) };
+        for (index, vector) in square.iter_mut().enumerate() {
+            *vector = load_run(simd, &source, row + index, column);
         }
+    }
+    if !is_column_major {
         simd.transpose(&mut square);
     }
     square
 }
 
-/// Up to 16 numbers, `stride` apart, and zeros after the first `count`.
+/// 16 numbers of a row from `column` on, with zeros for whatever lies outside the matrix.
 #[inline(always)]
-fn load_run<S: Simd>(simd: S, source: &MatrixView<'_>, bytes: &[u8], stride: usize, count: usize) -> S::Vector {
-    let (format, size) = (source.format, source.format.size());
-    if stride == 1 && count >= LANES {
-        // SAFETY: the slice holds 16 numbers.
-        return unsafe { simd.load_as(format, bytes[..LANES * size].as_ptr()) };
+fn load_run<S: Simd>(simd: S, source: &MatrixView<'_>, row: usize, column: usize) -> S::Vector {
+    let [rows, columns] = source.shape();
+    if row >= rows {
+        simd.zero()
+    } else if source.strides()[1] == 1 && column + LANES <= columns {
+        // SAFETY: the numbers are within the matrix.
+        unsafe { simd.load_as(source.format(), source.address(row, column)) }
+    } else {
+        simd.read(&gather(source, row, column))
     }
+}
+
+#[inline(never)]
+fn gather(source: &MatrixView<'_>, row: usize, first: usize) -> Line {
     let mut line = Line::default();
-    for (lane, number) in line.0.iter_mut().enumerate().take(count) {
-        *number = format.decode(&bytes[lane * stride * size..]);
+    for (number, column) in line.0.iter_mut().zip(first..source.shape()[1]) {
+        *number = source.get(row, column);
     }
-    simd.read(&line)
+    line
 }

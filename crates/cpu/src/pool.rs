@@ -6,7 +6,8 @@
 //! nobody up.
 
 use std::any::Any;
-use std::cell::UnsafeCell;
+use std::cell::{Cell, UnsafeCell};
+use std::ffi::{c_uint, c_void};
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
@@ -22,6 +23,9 @@ pub const MAX_THREADS: usize = 1024;
 
 /// How long an idle worker stays awake: longer than the gap between two steps of a generation.
 const AWAKE: Duration = Duration::from_millis(1);
+
+/// `GOMP_parallel`, which every OpenMP runtime on Linux has: it calls a function with an argument on so many threads.
+pub type OpenMpParallel = unsafe extern "C" fn(unsafe extern "C" fn(*mut c_void), *mut c_void, c_uint, c_uint);
 
 type Job<'a> = dyn Fn(usize, &mut Scratch) + Sync + 'a;
 
@@ -48,7 +52,7 @@ struct Board {
     shares: Vec<Share>,
     job: UnsafeCell<Option<&'static Job<'static>>>,
     unfinished: AtomicUsize,
-    /// Counts the jobs posted.
+    /// Counts the jobs posted, or under OpenMP the threads that have joined this one.
     round: AtomicUsize,
     closed: AtomicBool,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
@@ -73,6 +77,15 @@ impl Board {
         if done > 0 {
             self.unfinished.fetch_sub(done, Release);
         }
+    }
+
+    /// What each of OpenMP's threads runs.
+    unsafe extern "C" fn join(board: *mut c_void) {
+        thread_local!(static SCRATCH: Cell<Scratch> = Cell::default());
+        // SAFETY: `Pool::run` passes its own board.
+        let (board, mut scratch) = (unsafe { &*board.cast::<Self>() }, SCRATCH.take());
+        board.work(board.round.fetch_add(1, Relaxed) % board.shares.len(), &mut scratch);
+        SCRATCH.set(scratch);
     }
 
     fn serve(&self, me: usize) {
@@ -113,10 +126,12 @@ pub struct Pool {
     scratch: Scratch,
     /// The process that the workers are in.
     process: u32,
+    /// Takes the place of the workers.
+    openmp: Option<OpenMpParallel>,
 }
 
 impl Pool {
-    pub fn new(threads: usize) -> io::Result<Self> {
+    fn without_workers(threads: usize, openmp: Option<OpenMpParallel>) -> Self {
         assert!((1..=MAX_THREADS).contains(&threads));
         let board = Arc::new(Board {
             shares: (0..threads).map(|_| Share::default()).collect(),
@@ -126,7 +141,17 @@ impl Pool {
             closed: AtomicBool::new(false),
             panic: Mutex::new(None),
         });
-        let mut pool = Self { board, workers: Vec::new(), scratch: Scratch::default(), process: process::id() };
+        Self { board, workers: Vec::new(), scratch: Scratch::default(), process: process::id(), openmp }
+    }
+
+    /// # Safety
+    /// `parallel` must be `GOMP_parallel`.
+    pub unsafe fn on_openmp(threads: usize, parallel: OpenMpParallel) -> Self {
+        Self::without_workers(threads, Some(parallel))
+    }
+
+    pub fn new(threads: usize) -> io::Result<Self> {
+        let mut pool = Self::without_workers(threads, None);
         for me in 1..threads {
             let board = Arc::clone(&pool.board);
             let worker = thread::Builder::new().name(format!("monojog-{me}")).spawn(move || board.serve(me));
@@ -137,7 +162,7 @@ impl Pool {
         Ok(pool)
     }
 
-    /// Starts the workers again in a forked child, which inherits none.
+    /// Starts workers in a forked child, which inherits none, and in which OpenMP would wait for ever for its own.
     pub fn revive(&mut self) -> io::Result<()> {
         if self.process != process::id() {
             mem::forget(mem::replace(self, Self::new(self.threads())?));
@@ -151,7 +176,7 @@ impl Pool {
 
     /// Calls `job` once for each of `0..items`, and returns when all calls have.
     pub fn run(&mut self, items: usize, job: &Job<'_>) {
-        if items <= 1 || self.workers.is_empty() {
+        if items <= 1 || self.threads() == 1 {
             return (0..items).for_each(|item| job(item, &mut self.scratch));
         }
         let (board, threads) = (&*self.board, self.threads() as u64);
@@ -163,8 +188,14 @@ impl Pool {
             let (first, end) = ((items * owner).div_ceil(threads), (items * (owner + 1)).div_ceil(threads));
             share.items.store(end << 32 | first, Release);
         }
-        self.announce();
-        board.work(0, &mut self.scratch);
+        if let Some(parallel) = self.openmp {
+            board.round.store(0, Relaxed);
+            // SAFETY: `on_openmp` vouched for the function, which returns only when every call of `join` has.
+            unsafe { parallel(Board::join, (&raw const *board).cast_mut().cast(), threads as c_uint, 0) };
+        } else {
+            self.announce();
+            board.work(0, &mut self.scratch);
+        }
         while !spin_until(|| board.unfinished.load(Acquire) == 0) {}
         if let Some(payload) = board.panic.lock().unwrap_or_else(PoisonError::into_inner).take() {
             panic::resume_unwind(payload);

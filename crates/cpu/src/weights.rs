@@ -79,10 +79,10 @@ impl Matrix<'_> {
     /// # Safety
     /// `to` must have the block's layout, and no other thread may be using it.
     pub unsafe fn pack_block<S: Simd>(&self, simd: S, source: &MatrixView<'_>, [strip, block]: [usize; 2], to: Panels) {
-        let (inputs, size) = (self.inputs_of(block), source.format.size());
+        let (inputs, size) = (self.inputs_of(block), source.format().size());
         // A strip of rows is read in a scattered order, so the next one is prefetched in the order of memory.
-        let next_strip = source.bytes.as_ptr().wrapping_add(((strip + 1) * self.inputs + inputs.start) * STRIP * size);
-        let panel_bytes = if source.strides == [self.inputs, 1] { LANES * inputs.len() * size } else { 0 };
+        let next_strip = source.address(0, 0).wrapping_add(((strip + 1) * self.inputs + inputs.start) * STRIP * size);
+        let panel_bytes = if source.strides() == [self.inputs as isize, 1] { LANES * inputs.len() * size } else { 0 };
         simd.enter(
             #[inline(always)]
             || {
@@ -129,7 +129,7 @@ impl Weights {
         let (mut places, mut front, mut back) = (Vec::new(), 0, region.lines());
         for (id, weight) in plan.weights().iter().enumerate() {
             let (view, shape) = (source.view(WeightId(id)), [weight.rows(), weight.columns()]);
-            assert_eq!(view.shape, shape, "{} has the wrong shape", weight.name);
+            assert_eq!(view.shape(), shape, "{} has the wrong shape", weight.name);
             if weight.is_matrix() {
                 places.push(Place { first_line: front, shape, is_packed: false });
                 front += lines(weight, formats.weights);

@@ -39,7 +39,7 @@ mod model;
 pub use bench::{Speed, Workload};
 pub use error::Error;
 pub use infer::{FinishReason, GenerateOptions, Piece, Prompt, Reply, Stream};
-pub use load::{Dtype, Info, LoadOptions};
+pub use load::{Dtype, Info, LoadOptions, cores};
 pub use model::Model;
 pub use monojog_checkpoint::{Download, HubSettings, OnDownload};
 pub use monojog_cpu::Ceilings;

@@ -19,6 +19,8 @@ pub struct Model {
     pub(crate) info: Info,
     pub(crate) defaults: Defaults,
     pub(crate) tokenizer: Option<Arc<Tokenizer>>,
+    /// Why there is no tokenizer, if the model may have one on the Hub.
+    pub(crate) unfetched_tokenizer: Option<monojog_checkpoint::Error>,
     /// A broken template fails only the requests that need it.
     pub(crate) template: Option<Result<ChatTemplate, monojog_text::Error>>,
     pub(crate) scheduler: Arc<FairMutex<Scheduler>>,
@@ -49,7 +51,7 @@ impl Model {
     pub fn decode(&self, ids: &[u32]) -> Result<String, Error> {
         let tokenizer = self.tokenizer()?;
         check_ids(ids, self.info.vocabulary.max(tokenizer.vocabulary()))?;
-        Ok(tokenizer.decode(ids))
+        Ok(tokenizer.decode(ids)?)
     }
 
     /// The token ids that the model sees for `prompt`.
@@ -124,7 +126,7 @@ impl Model {
     pub fn stream<'a>(&self, prompt: impl Into<Prompt<'a>>, options: &GenerateOptions) -> Result<Stream, Error> {
         let prompt = prompt.into();
         let sampling = self.defaults.sampling_for(options)?;
-        options.check_ending()?;
+        options.check()?;
         if !options.stop.is_empty() {
             self.tokenizer()?;
         }
@@ -140,8 +142,13 @@ impl Model {
         // Some models have more output rows than their tokenizer has tokens.
         let choices = self.tokenizer.as_ref().map_or(usize::MAX, |tokenizer| tokenizer.vocabulary());
         let sampler = Sampler::new(sampling, options.seed.unwrap_or_else(|| fastrand::u64(..)), choices);
-        let text = self.tokenizer.clone().map(|tokenizer| TextStream::new(tokenizer, if is_chat { &[] } else { &ids }));
-        let most_tokens = options.max_tokens.unwrap_or(usize::MAX).min(self.info.context - ids.len());
+        let text = self
+            .tokenizer
+            .clone()
+            .map(|tokenizer| TextStream::new(tokenizer, if is_chat { &[] } else { &ids }))
+            .transpose()?;
+        let most_tokens =
+            options.max_tokens.or(self.defaults.max_tokens).unwrap_or(usize::MAX).min(self.info.context - ids.len());
         let generation = Generation::new(sampler, text, options.stop.clone(), end_tokens, most_tokens);
         let prompt_tokens = ids.len();
         Ok(Stream::new(Ticket::submit(&self.scheduler, ids, Task::Generate(Box::new(generation))), prompt_tokens))
@@ -157,7 +164,9 @@ impl Model {
     }
 
     fn tokenizer(&self) -> Result<&Tokenizer, Error> {
-        self.tokenizer.as_deref().ok_or(Error::NoTokenizer)
+        self.tokenizer
+            .as_deref()
+            .ok_or_else(|| self.unfetched_tokenizer.clone().map_or(Error::NoTokenizer, Error::Files))
     }
 
     fn template(&self) -> Result<&ChatTemplate, Error> {

@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod attention;
 mod backend;
 mod builder;
 #[cfg(feature = "conformance")]
@@ -12,6 +13,7 @@ pub mod conformance;
 mod format;
 mod plan;
 mod positions;
+mod random;
 pub mod reference;
 mod weights;
 
@@ -20,4 +22,5 @@ pub use builder::{Bias, Builder};
 pub use format::{FloatFormat, Formats};
 pub use plan::{Activation, Heads, Index, Node, NormKind, Op, Plan, Value, Weight, WeightId};
 pub use positions::{Rope, RopeScaling, sinusoid};
+pub use random::{Dropout, RowDropout, random_bits};
 pub use weights::{MatrixView, WeightSource};

@@ -2,6 +2,7 @@
 
 use std::f64::consts::{PI, SQRT_2};
 
+use crate::attention::LogSumExp;
 use crate::{Activation, Heads, Index, NormKind, Op, Plan, Rope, Value, WeightId, WeightSource, sinusoid};
 
 /// `[row][column]`.
@@ -56,8 +57,11 @@ fn zip_with(left: &[f64], right: &[f64], combine: impl Fn(f64, f64) -> f64) -> V
     left.iter().zip(right).map(|(&a, &b)| combine(a, b)).collect()
 }
 
-fn dot(left: &[f64], right: &[f64]) -> f64 {
-    left.iter().zip(right).map(|(a, b)| a * b).sum()
+/// Four sums side by side, since one would wait on each addition.
+pub(crate) fn dot(left: &[f64], right: &[f64]) -> f64 {
+    let ((left, left_rest), (right, right_rest)) = (left.as_chunks::<4>(), right.as_chunks::<4>());
+    let sums = left.iter().zip(right).fold([0.0; 4], |sums, (a, b)| std::array::from_fn(|i| sums[i] + a[i] * b[i]));
+    left_rest.iter().zip(right_rest).map(|(a, b)| a * b).chain(sums).sum()
 }
 
 fn normalise(row: &[f64], kind: NormKind, epsilon: f64) -> Vec<f64> {
@@ -90,18 +94,22 @@ fn rotate(row: &[f64], rope: &Rope, position: usize) -> Vec<f64> {
     rotated
 }
 
-fn softmax(scores: &[f64]) -> Vec<f64> {
-    let largest = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
-    let total: f64 = scores.iter().map(|score| (score - largest).exp()).sum();
-    scores.iter().map(|score| (score - largest).exp() / total).collect()
+/// Turns scores into weights.
+pub(crate) fn softmax(scores: &mut [f64]) -> LogSumExp {
+    let largest = scores.iter().copied().fold(f64::MIN, f64::max);
+    scores.iter_mut().for_each(|score| *score = (*score - largest).exp());
+    let total: f64 = scores.iter().sum();
+    scores.iter_mut().filter(|_| total != 0.0).for_each(|weight| *weight /= total);
+    LogSumExp { largest, total }
 }
 
 fn attend(query: &[f64], keys: &[Vec<f64>], values: &[Vec<f64>], heads: Heads, scale: f64) -> Vec<f64> {
     let mut mixed = Vec::new();
     for (head, query) in query.chunks(heads.size).enumerate() {
         let first = head / heads.group() * heads.size;
-        let scores: Vec<f64> = keys.iter().map(|key| dot(query, &key[first..first + heads.size]) * scale).collect();
-        let weights = softmax(&scores);
+        let mut weights: Vec<f64> =
+            keys.iter().map(|key| dot(query, &key[first..first + heads.size]) * scale).collect();
+        softmax(&mut weights);
         for column in first..first + heads.size {
             mixed.push(weights.iter().zip(values).map(|(weight, value)| weight * value[column]).sum());
         }

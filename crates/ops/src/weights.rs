@@ -7,32 +7,93 @@ use crate::{FloatFormat, WeightId};
 /// A borrowed matrix of numbers in any format, with any strides.
 #[derive(Clone, Copy, Debug)]
 pub struct MatrixView<'a> {
-    /// The storage, from the first number on. It need not be aligned.
-    pub bytes: &'a [u8],
-    /// The format of each number.
-    pub format: FloatFormat,
-    /// Rows and columns.
-    pub shape: [usize; 2],
-    /// The numbers from one row to the next, and from one column to the next.
-    pub strides: [usize; 2],
+    bytes: &'a [u8],
+    format: FloatFormat,
+    /// The byte at which the first number starts.
+    origin: usize,
+    shape: [usize; 2],
+    strides: [isize; 2],
 }
 
 impl<'a> MatrixView<'a> {
-    /// The storage from the number at `row` and `column` on.
+    /// The matrix whose first number is number `origin` of `bytes`, which need not be aligned. `strides` are the numbers
+    /// from one row to the next and from one column to the next. It panics unless `bytes` holds every number.
+    pub fn new(bytes: &'a [u8], format: FloatFormat, origin: usize, shape: [usize; 2], strides: [isize; 2]) -> Self {
+        let reaches = [0, 1].map(|axis| shape[axis].saturating_sub(1) as i128 * strides[axis] as i128);
+        let corners = [0, reaches[0], reaches[1], reaches[0] + reaches[1]].map(|reach| origin as i128 + reach);
+        assert!(
+            corners.iter().all(|corner| (0..(bytes.len() / format.size()) as i128).contains(corner)),
+            "the matrix is out of bounds"
+        );
+        Self { bytes, format, origin: origin * format.size(), shape, strides }
+    }
+
+    /// The format of each number.
+    #[inline(always)]
+    pub fn format(&self) -> FloatFormat {
+        self.format
+    }
+
+    /// Rows and columns.
+    #[inline(always)]
+    pub fn shape(&self) -> [usize; 2] {
+        self.shape
+    }
+
+    /// The numbers from one row to the next, and from one column to the next.
+    #[inline(always)]
+    pub fn strides(&self) -> [isize; 2] {
+        self.strides
+    }
+
+    /// Some of its rows.
     #[inline]
-    pub fn bytes_from(&self, row: usize, column: usize) -> &'a [u8] {
-        &self.bytes[(row * self.strides[0] + column * self.strides[1]) * self.format.size()..]
+    pub fn rows(&self, rows: Range<usize>) -> Self {
+        assert!(rows.start < rows.end && rows.end <= self.shape[0]);
+        Self { origin: self.byte(rows.start, 0), shape: [rows.len(), self.shape[1]], ..*self }
+    }
+
+    /// With rows and columns swapped.
+    #[inline]
+    pub fn transposed(&self) -> Self {
+        Self { shape: [self.shape[1], self.shape[0]], strides: [self.strides[1], self.strides[0]], ..*self }
+    }
+
+    /// A 16-bit matrix as one of 32-bit words, each two neighbours in a row, if its layout allows that.
+    #[inline]
+    pub fn as_words(&self) -> Option<Self> {
+        let Self { shape: [rows, columns], strides: [row_stride, column_stride], .. } = *self;
+        let fits = self.format.size() == 2 && column_stride == 1 && columns % 2 == 0 && row_stride % 2 == 0;
+        fits.then_some(Self {
+            format: FloatFormat::F32,
+            shape: [rows, columns / 2],
+            strides: [row_stride / 2, 1],
+            ..*self
+        })
+    }
+
+    /// Where a number is, or would be. Those within the shape can be read.
+    #[inline(always)]
+    pub fn address(&self, row: usize, column: usize) -> *const u8 {
+        self.bytes.as_ptr().wrapping_add(self.byte(row, column))
     }
 
     /// One number.
     #[inline]
     pub fn get(&self, row: usize, column: usize) -> f32 {
-        self.format.decode(self.bytes_from(row, column))
+        self.format.decode(&self.bytes[self.byte(row, column)..])
     }
 
     /// All the numbers, row by row.
     pub fn numbers(&self) -> impl Iterator<Item = f32> {
         (0..self.shape[0]).flat_map(move |row| (0..self.shape[1]).map(move |column| self.get(row, column)))
+    }
+
+    #[inline(always)]
+    fn byte(&self, row: usize, column: usize) -> usize {
+        self.origin.wrapping_add_signed(
+            (row as isize * self.strides[0] + column as isize * self.strides[1]) * self.format.size() as isize,
+        )
     }
 }
 

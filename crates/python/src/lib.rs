@@ -1,5 +1,7 @@
 //! The native half of the `monojog` Python package. It only translates; `python/monojog` holds the other half.
 
+mod attention;
+mod extract;
 mod model;
 mod signals;
 
@@ -17,6 +19,9 @@ fn main(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_function(wrap_pyfunction!(main, module)?)?;
+    module.add_function(wrap_pyfunction!(attention::forward, module)?)?;
+    module.add_function(wrap_pyfunction!(attention::weights, module)?)?;
+    module.add_function(wrap_pyfunction!(attention::backward, module)?)?;
     module.add_class::<model::Model>()?;
     module.add_class::<model::Reply>()?;
     module.add_class::<model::Stream>()

@@ -2,10 +2,12 @@
 
 #![forbid(unsafe_code)]
 
+mod contain;
 mod python_json;
 mod stop;
 mod stream;
 mod template;
+mod template_limits;
 mod tokenizer;
 
 pub use stop::StopStrings;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::Tokenizer;
+use crate::{Error, Tokenizer};
 
 /// The most bytes of a character that can precede its last.
 const HELD_BYTES: usize = 3;
@@ -17,23 +17,23 @@ pub struct TextStream {
 
 impl TextStream {
     /// A stream that carries on from `before`, which may end inside a character. A fresh text has none before it.
-    pub fn new(tokenizer: Arc<Tokenizer>, before: &[u32]) -> Self {
+    pub fn new(tokenizer: Arc<Tokenizer>, before: &[u32]) -> Result<Self, Error> {
         let mut stream = Self { tokenizer, held: Vec::new(), first: true };
         for &id in &before[before.len().saturating_sub(HELD_BYTES)..] {
-            stream.push(id);
+            stream.push(id)?;
         }
-        stream
+        Ok(stream)
     }
 
     /// The characters that `id` completes. Bytes that can never be part of one become U+FFFD.
-    pub fn push(&mut self, id: u32) -> String {
+    pub fn push(&mut self, id: u32) -> Result<String, Error> {
         if self.tokenizer.is_special(id) {
-            return String::new();
+            return Ok(String::new());
         }
-        self.held.extend(self.tokenizer.token_bytes(id, std::mem::take(&mut self.first)));
+        self.held.extend(self.tokenizer.token_bytes(id, std::mem::take(&mut self.first))?);
         let tail = self.held.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
         let unfinished = str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
         let whole = self.held.len() - if unfinished { tail.len() } else { 0 };
-        String::from_utf8_lossy(self.held.drain(..whole).as_slice()).into_owned()
+        Ok(String::from_utf8_lossy(self.held.drain(..whole).as_slice()).into_owned())
     }
 }

@@ -1,5 +1,8 @@
 //! A model's chat template, rendered as transformers renders it.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{AutoEscape, Environment, ErrorKind};
@@ -7,12 +10,13 @@ use regex::Regex;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+use crate::template_limits::{CHECK, check_nesting, guard_assignments, in_time};
 use crate::{Error, python_json};
 
 const NAME: &str = "chat template";
 
 /// The most bytes in a template. Published ones stay under 20,000.
-const LONGEST_SOURCE: usize = 1 << 20;
+const LONGEST_SOURCE: usize = 256 << 10;
 
 /// A template may write each message twice, with this many bytes around it and this many besides.
 const TURN_BYTES: usize = 256;
@@ -49,7 +53,9 @@ impl Message {
 
 /// A compiled template. It can reach no file, and its work is limited.
 pub struct ChatTemplate {
-    environment: Environment<'static>,
+    environment: Arc<Environment<'static>>,
+    /// Set once a rendering has run out of time. Its thread cannot be stopped, so no other is started.
+    is_stuck: AtomicBool,
     /// `bos_token` and the like.
     special_tokens: Map<String, Value>,
 }
@@ -72,7 +78,9 @@ impl ChatTemplate {
             return Err(Error::Template(format!("it is longer than the limit of {LONGEST_SOURCE} bytes")));
         }
         let mut environment = Environment::new();
-        environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(explain)?);
+        let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(explain)?;
+        environment.set_syntax(syntax.clone());
+        environment.add_filter(CHECK, check_nesting);
         environment.set_auto_escape_callback(|_| AutoEscape::None);
         environment.set_fuel(Some(FUEL));
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
@@ -85,8 +93,13 @@ impl ChatTemplate {
         // Jinja reads every line ending as a line feed. A `generation` block only marks text for training.
         let generation = Regex::new(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})").expect("the pattern is valid");
         let source = generation.replace_all(&source.replace("\r\n", "\n"), "${1}with${2}").into_owned();
-        environment.add_template_owned(NAME, source).map_err(explain)?;
-        Ok(Self { environment, special_tokens })
+        let source = guard_assignments(&source, syntax).map_err(explain)?;
+        let compiled = in_time(move || environment.add_template_owned(NAME, source).map(|()| Arc::new(environment)));
+        Ok(Self {
+            environment: compiled.ok_or_else(out_of_time)?.map_err(explain)?,
+            is_stuck: false.into(),
+            special_tokens,
+        })
     }
 
     /// The conversation as text, followed by the start of the assistant's turn.
@@ -96,11 +109,11 @@ impl ChatTemplate {
         for (name, token) in &self.special_tokens {
             variables[name] = token.clone();
         }
-        let text = self
-            .environment
-            .get_template(NAME)
-            .and_then(|template| template.render(Serde(variables)))
-            .map_err(explain)?;
+        let environment = Arc::clone(&self.environment);
+        let render = move || environment.get_template(NAME)?.render(Serde(variables));
+        let rendered = if self.is_stuck.load(Relaxed) { None } else { in_time(render) };
+        self.is_stuck.fetch_or(rendered.is_none(), Relaxed);
+        let text = rendered.ok_or_else(out_of_time)?.map_err(explain)?;
         let limit = messages.iter().map(|message| 2 * message.content.len() + TURN_BYTES).sum::<usize>() + MOST_ADDED;
         if text.len() > limit {
             return Err(Error::Template(format!(
@@ -119,6 +132,10 @@ impl ChatTemplate {
 
 pub(crate) fn invalid(cause: impl ToString) -> minijinja::Error {
     minijinja::Error::new(ErrorKind::InvalidOperation, cause.to_string())
+}
+
+fn out_of_time() -> Error {
+    Error::Template("it went past its limit of time".into())
 }
 
 fn explain(error: minijinja::Error) -> Error {

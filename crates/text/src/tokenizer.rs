@@ -7,6 +7,7 @@ use aho_corasick::AhoCorasick;
 use serde_json::Value;
 use tokenizers::{Decoder, Model, OffsetType, PreTokenizer};
 
+use crate::contain::contain;
 use crate::{ChatTemplate, Error, Message};
 
 /// Turns text into token ids and back.
@@ -32,6 +33,10 @@ enum Spelling {
 impl Tokenizer {
     /// Reads a `tokenizer.json`. Any truncation and padding saved in it are switched off.
     pub fn from_json(json: &str) -> Result<Self, Error> {
+        contain(|| Self::parse(json))
+    }
+
+    fn parse(json: &str) -> Result<Self, Error> {
         let damaged = |error: tokenizers::Error| Error::TokenizerFile(error.to_string());
         let mut inner = tokenizers::Tokenizer::from_str(json).map_err(damaged)?;
         inner.with_padding(None).with_truncation(None).map_err(damaged)?;
@@ -77,7 +82,8 @@ impl Tokenizer {
 
     /// The ids of a raw prompt, with whatever the tokenizer adds to one, such as a start token.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>, Error> {
-        let encoding = self.inner.encode_fast(text, true).map_err(|error| Error::Encode(error.to_string()))?;
+        let encoding =
+            contain(|| self.inner.encode_fast(text, true).map_err(|error| Error::Encode(error.to_string())))?;
         Ok(encoding.get_ids().to_vec())
     }
 
@@ -96,7 +102,7 @@ impl Tokenizer {
             content: self.mark_controls(content, marker, role != "assistant"),
         });
         let text = template.render(&marked.collect::<Vec<_>>())?;
-        self.encode_marked(&text, marker).map_err(|error| Error::Encode(error.to_string()))
+        contain(|| self.encode_marked(&text, marker).map_err(|error| Error::Encode(error.to_string())))
     }
 
     fn mark_controls(&self, text: &str, marker: char, tags_too: bool) -> String {
@@ -123,13 +129,17 @@ impl Tokenizer {
     }
 
     /// The text of `ids`, special tokens included. Bytes that are not UTF-8 become U+FFFD, and their neighbours stay.
-    pub fn decode(&self, ids: &[u32]) -> String {
-        let bytes = ids.iter().enumerate().flat_map(|(index, &id)| self.token_bytes(id, index == 0));
-        String::from_utf8_lossy(&bytes.collect::<Vec<u8>>()).into_owned()
+    pub fn decode(&self, ids: &[u32]) -> Result<String, Error> {
+        let pieces = ids.iter().enumerate().map(|(index, &id)| self.token_bytes(id, index == 0));
+        Ok(String::from_utf8_lossy(&pieces.collect::<Result<Vec<_>, _>>()?.concat()).into_owned())
     }
 
     /// The bytes that a token adds to a text; none for an unknown id. Some tokenizers drop a space from the `first`.
-    pub fn token_bytes(&self, id: u32, first: bool) -> Vec<u8> {
+    pub fn token_bytes(&self, id: u32, first: bool) -> Result<Vec<u8>, Error> {
+        contain(|| Ok(self.spell(id, first)))
+    }
+
+    fn spell(&self, id: u32, first: bool) -> Vec<u8> {
         let Some(token) = self.inner.id_to_token(id) else { return Vec::new() };
         match &self.spelling {
             Spelling::ByteLevel(_) if self.inner.get_added_vocabulary().simple_id_to_token(id).is_some() => {

@@ -102,6 +102,16 @@ impl Simd for Avx2 {
             both!(_mm256_blendv_ps, clear, set, both!(_mm256_castsi256_ps, signs))
         }
 
+        fn equal(self, a: Halves, b: Halves) -> u16 {
+            let [low, high] = both!(_mm256_movemask_ps, both!(_mm256_cmp_ps::<_CMP_EQ_OQ>, a, b));
+            (high << 8 | low) as u16
+        }
+
+        fn add_neighbours(self, a: Halves, b: Halves) -> Halves {
+            let crossed = both!(_mm256_castps_pd, both!(_mm256_hadd_ps, [a[0], b[0]], [a[1], b[1]]));
+            both!(_mm256_castpd_ps, both!(_mm256_permute4x64_pd::<0b11_01_10_00>, crossed))
+        }
+
         fn sum_lanes(self, a: Halves) -> f32 {
             let eight = _mm256_add_ps(a[0], a[1]);
             let four = _mm_add_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
@@ -129,6 +139,14 @@ impl Simd for Avx2 {
             let high = both!(_mm256_slli_epi32::<16>, [self.round_bf16(odd[0]), self.round_bf16(odd[1])]);
             let pairs = both!(_mm256_or_si256, [self.round_bf16(even[0]), self.round_bf16(even[1])], high);
             both!(_mm256_castsi256_ps, pairs)
+        }
+
+        fn interleave_halves(self, even: Halves, odd: Halves) -> [Halves; 2] {
+            let (even, odd) = (both!(_mm256_castps_si256, even), both!(_mm256_castps_si256, odd));
+            let low = both!(_mm256_castsi256_ps, both!(_mm256_unpacklo_epi16, even, odd));
+            let high = both!(_mm256_castsi256_ps, both!(_mm256_unpackhi_epi16, even, odd));
+            let (first, second) = (both!(_mm256_permute2f128_ps::<0x20>, low, high), both!(_mm256_permute2f128_ps::<0x31>, low, high));
+            [[first[0], second[0]], [first[1], second[1]]]
         }
 
         fn even_bf16(self, pairs: Halves) -> Halves {

@@ -27,6 +27,12 @@ impl<const BF16: bool> Avx512<BF16> {
             _mm512_mask_mov_epi32(rounded, _mm512_cmp_ps_mask::<_CMP_UNORD_Q>(a, a), _mm512_set1_epi32(0x7fc0_0000))
         }
 
+        // 16-bit indices that count up from `even` and from `odd` in turn.
+        fn alternate(self, even: i32, odd: i32) -> __m512i {
+            let counting = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+            _mm512_add_epi32(_mm512_mullo_epi32(counting, _mm512_set1_epi32(0x1_0001)), _mm512_set1_epi32(odd << 16 | even))
+        }
+
         fn join(self, first: __m256i, second: __m256i) -> __m512 {
             _mm512_castsi512_ps(_mm512_inserti64x4::<1>(_mm512_castsi256_si512(first), second))
         }
@@ -71,8 +77,15 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
         fn round(self, a: __m512) -> __m512 { _mm512_roundscale_ps::<NEAREST>(a) }
         fn scale(self, a: __m512, n: __m512) -> __m512 { _mm512_scalef_ps(a, n) }
         fn select(self, mask: u16, set: __m512, clear: __m512) -> __m512 { _mm512_mask_mov_ps(clear, mask, set) }
+        fn equal(self, a: __m512, b: __m512) -> u16 { _mm512_cmp_ps_mask::<_CMP_EQ_OQ>(a, b) }
         fn sum_lanes(self, a: __m512) -> f32 { _mm512_reduce_add_ps(a) }
         fn max_lanes(self, a: __m512) -> f32 { _mm512_reduce_max_ps(a) }
+
+        fn add_neighbours(self, a: __m512, b: __m512) -> __m512 {
+            let even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+            let odd = _mm512_add_epi32(even, _mm512_set1_epi32(1));
+            _mm512_add_ps(_mm512_permutex2var_ps(a, even, b), _mm512_permutex2var_ps(a, odd, b))
+        }
 
         fn transpose(self, square: &mut [__m512; LANES]) {
             // Four perfect shuffles of the 256 words swap the row and column bits of their index.
@@ -110,8 +123,24 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
         }
 
         fn pair_bf16(self, even: __m512, odd: __m512) -> __m512 {
-            let low = _mm512_srli_epi32::<16>(self.round_bf16(even));
-            _mm512_castsi512_ps(_mm512_mask_mov_epi16(low, 0xaaaa_aaaa, self.round_bf16(odd)))
+            if BF16 {
+                let numbers = _mm512_castps_si512(self.narrow_bf16(even, odd));
+                _mm512_castsi512_ps(_mm512_permutexvar_epi16(self.alternate(0, 16), numbers))
+            } else {
+                let low = _mm512_srli_epi32::<16>(self.round_bf16(even));
+                _mm512_castsi512_ps(_mm512_mask_mov_epi16(low, 0xaaaa_aaaa, self.round_bf16(odd)))
+            }
+        }
+
+        fn interleave_halves(self, even: __m512, odd: __m512) -> [__m512; 2] {
+            let (even, odd) = (_mm512_castps_si512(even), _mm512_castps_si512(odd));
+            let low = _mm512_permutex2var_epi16(even, self.alternate(0, 32), odd);
+            [_mm512_castsi512_ps(low), _mm512_castsi512_ps(_mm512_permutex2var_epi16(even, self.alternate(16, 48), odd))]
+        }
+
+        fn nonzero_bytes(self, bytes: [u8; LANES]) -> u16 {
+            let bytes = transmute::<[u8; LANES], __m128i>(bytes);
+            _mm_test_epi8_mask(bytes, bytes)
         }
 
         fn even_bf16(self, pairs: __m512) -> __m512 {

@@ -1,6 +1,6 @@
 //! Exponentials and activations on vectors.
 
-use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LOG2_E};
 
 use monojog_ops::Activation;
 
@@ -27,6 +27,19 @@ pub fn exp2<S: Simd, const TERMS: usize>(simd: S, fit: [f32; TERMS], x: S::Vecto
     let x = simd.max(simd.splat(-200.0), x);
     let whole = simd.round(x);
     simd.scale(polynomial(simd, fit, simd.sub(x, whole)), whole)
+}
+
+/// (e²ˣ - 1) / (e²ˣ + 1), with the numerator formed so that it keeps its precision near 0.
+#[inline(always)]
+pub fn tanh<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    const EXP2_LESS_ONE: [f32; 7] =
+        [0.000_153_533_62, 0.001_339_887_5, 0.009_618_437, 0.055_503_324, 0.240_226_48, LN_2, 0.0];
+    let exponent = simd.min(simd.splat(60.0), simd.max(simd.splat(-60.0), simd.mul(x, simd.splat(2.0 * LOG2_E))));
+    let (whole, one) = (simd.round(exponent), simd.splat(1.0));
+    let power = simd.scale(one, whole);
+    let less_one =
+        simd.mul_add(polynomial(simd, EXP2_LESS_ONE, simd.sub(exponent, whole)), power, simd.sub(power, one));
+    simd.div(less_one, simd.add(less_one, simd.splat(2.0)))
 }
 
 /// x / (1 + 2^exponent).

@@ -56,6 +56,10 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn scale(self, a: Self::Vector, n: Self::Vector) -> Self::Vector;
     /// Lane `i` of `set` where bit `i` of `mask` is set, else of `clear`.
     fn select(self, mask: u16, set: Self::Vector, clear: Self::Vector) -> Self::Vector;
+    /// Bit `i` is set where lane `i` of the two is equal.
+    fn equal(self, a: Self::Vector, b: Self::Vector) -> u16;
+    /// The sums of neighbouring lanes: eight from `a`, then eight from `b`.
+    fn add_neighbours(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn sum_lanes(self, a: Self::Vector) -> f32;
     fn max_lanes(self, a: Self::Vector) -> f32;
     fn transpose(self, square: &mut [Self::Vector; LANES]);
@@ -74,6 +78,19 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn even_bf16(self, pairs: Self::Vector) -> Self::Vector;
     /// The high half of each word, as f32.
     fn odd_bf16(self, pairs: Self::Vector) -> Self::Vector;
+
+    /// The 32 halves of words in `even`, each followed by its partner in `odd`.
+    fn interleave_halves(self, even: Self::Vector, odd: Self::Vector) -> [Self::Vector; 2];
+
+    /// Bit `i` is set where byte `i` is not zero.
+    #[inline(always)]
+    fn nonzero_bytes(self, bytes: [u8; LANES]) -> u16 {
+        let mut line = Line::default();
+        for (number, byte) in line.0.iter_mut().zip(bytes) {
+            *number = byte.into();
+        }
+        !self.equal(self.read(&line), self.zero())
+    }
 
     /// `sum` plus the two products of each pair of bf16 numbers.
     #[inline(always)]

@@ -113,6 +113,23 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn equal(self, a: Lanes, b: Lanes) -> u16 {
+        (0..LANES).fold(0, |mask, i| mask | u16::from(a[i] == b[i]) << i)
+    }
+
+    #[inline(always)]
+    fn interleave_halves(self, even: Lanes, odd: Lanes) -> [Lanes; 2] {
+        let half = |words: &Lanes, index: usize| words[index / 2].to_bits() >> (index % 2 * 16) & 0xffff;
+        [0, LANES].map(|first| each(|i| f32::from_bits(half(&even, first + i) | half(&odd, first + i) << 16)))
+    }
+
+    #[inline(always)]
+    fn add_neighbours(self, a: Lanes, b: Lanes) -> Lanes {
+        let both = [a, b];
+        each(|i| both.as_flattened()[2 * i] + both.as_flattened()[2 * i + 1])
+    }
+
+    #[inline(always)]
     fn sum_lanes(self, a: Lanes) -> f32 {
         fold_halves(a, |a, b| a + b)
     }

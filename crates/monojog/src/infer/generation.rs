@@ -30,7 +30,7 @@ impl Generation {
         let token = self.sampler.sample(logits, history)?;
         self.tokens_left -= 1;
         let ended = self.end_tokens.contains(&token);
-        let decoded = self.text.as_mut().filter(|_| !ended).map(|text| text.push(token));
+        let decoded = self.text.as_mut().filter(|_| !ended).map(|text| text.push(token)).transpose()?;
         let (mut text, stopped) = self.stops.push(&decoded.unwrap_or_default());
         let finish_reason = match ended || stopped {
             true => Some(FinishReason::Stop),

@@ -36,7 +36,7 @@ prompt_from!(str => Text, String => Text, [u32] => Tokens, Vec<u32> => Tokens, [
 /// sampling is greedy, until a temperature or one of the three filters is given.
 #[derive(Clone, Debug, Default)]
 pub struct GenerateOptions {
-    /// The most tokens in the reply. By default it runs to an end token or the end of the context.
+    /// The most tokens in the reply. Without a limit it runs to an end token or the end of the context.
     pub max_tokens: Option<usize>,
     /// Divides the logits. 0 always picks the likeliest token.
     pub temperature: Option<f32>,
@@ -57,7 +57,9 @@ pub struct GenerateOptions {
 }
 
 impl GenerateOptions {
-    pub(crate) fn check_ending(&self) -> Result<(), Error> {
+    /// Checks every option's range, as a request does, with no need of a model.
+    pub fn check(&self) -> Result<(), Error> {
+        super::Sampling::NEUTRAL.with(self)?;
         Error::unless(self.max_tokens != Some(0), || "max_tokens must be at least 1".into())?;
         let fits = |stop: &String| (1..=LONGEST_STOP_STRING).contains(&stop.len());
         Error::unless(self.stop.len() <= MOST_STOP_STRINGS && self.stop.iter().all(fits), || {

@@ -2,6 +2,8 @@
 
 use std::collections::HashSet;
 
+use monojog_ops::random_bits;
+
 use crate::{Error, GenerateOptions};
 
 /// Tokens this many nats below the likeliest are left out: a million of them add up to a probability of 1e-7.
@@ -152,15 +154,9 @@ fn kth_largest(logits: &[f32], k: usize) -> f32 {
     cut(&mut pool)
 }
 
-/// A number in [0, 1), from SplitMix64's mixing function.
+/// A number in [0, 1).
 fn uniform(seed: u64, position: usize) -> f64 {
-    let mix = |state: u64| {
-        let state = state.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let state = (state ^ state >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let state = (state ^ state >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-        state ^ state >> 31
-    };
-    (mix(mix(seed) ^ position as u64) >> 11) as f64 / (1_u64 << 53) as f64
+    (random_bits(seed, position as u64) >> 11) as f64 / (1_u64 << 53) as f64
 }
 
 #[cfg(test)]

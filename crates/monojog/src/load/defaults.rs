@@ -7,7 +7,8 @@ use crate::infer::Sampling;
 use crate::{Error, GenerateOptions};
 
 /// Settings of transformers that change a reply and that are not applied, each with its neutral value.
-const UNAPPLIED: [(&str, f64); 9] = [
+const UNAPPLIED: [(&str, f64); 10] = [
+    ("stop_strings", 0.0),
     ("num_beams", 1.0),
     ("typical_p", 1.0),
     ("no_repeat_ngram_size", 0.0),
@@ -25,6 +26,7 @@ pub struct Defaults {
     /// Whether a request that says nothing samples.
     pub samples: bool,
     pub end_tokens: Vec<u32>,
+    pub max_tokens: Option<usize>,
 }
 
 impl Defaults {
@@ -52,6 +54,7 @@ impl Defaults {
             .map_err(|error| Error::Invalid(format!("the model's generation settings are wrong: {error}")))?;
         Ok(Self {
             sampling,
+            max_tokens: generation.size("max_new_tokens")?,
             samples: generation.flag("do_sample")?.unwrap_or(false),
             end_tokens: [config.token_ids("eos_token_id")?, generation.token_ids("eos_token_id")?].concat(),
         })

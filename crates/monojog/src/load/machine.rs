@@ -7,7 +7,7 @@ use sysinfo::{MemoryRefreshKind, System};
 /// The physical cores, within the process's affinity and its container's quota.
 pub fn cores() -> usize {
     let allowed = thread::available_parallelism().map_or(1, usize::from);
-    System::physical_core_count().unwrap_or(allowed).clamp(1, allowed)
+    System::physical_core_count().unwrap_or(allowed).clamp(1, allowed.min(monojog_cpu::MAX_THREADS))
 }
 
 /// The bytes that can be taken without swapping, within the limits of the container and the process.

@@ -11,6 +11,7 @@ use std::thread;
 
 pub(crate) use defaults::Defaults;
 pub use info::Info;
+pub use machine::cores;
 use monojog_checkpoint::{Repository, Tensors};
 use monojog_cpu::{Level, Settings, page_bytes, weight_bytes};
 use monojog_models::{Config, Family};
@@ -54,11 +55,12 @@ impl<'a> Opened<'a> {
     }
 
     /// The plan and the format that the config claims, for use before the weights are downloaded.
-    fn claimed(&self) -> Result<(Plan, FloatFormat), Error> {
+    fn claimed(&self) -> Result<(Plan, Option<FloatFormat>), Error> {
         let format = match self.config.text("dtype")?.or(self.config.text("torch_dtype")?) {
-            Some("bfloat16") => FloatFormat::Bf16,
-            Some("float16") => FloatFormat::F16,
-            _ => FloatFormat::F32,
+            Some("bfloat16") => Some(FloatFormat::Bf16),
+            Some("float16") => Some(FloatFormat::F16),
+            Some("float32") => Some(FloatFormat::F32),
+            _ => None,
         };
         Ok((self.family.plan(self.family.shape().tied), format))
     }
@@ -89,7 +91,12 @@ impl<'a> Opened<'a> {
     fn info(&self, plan: &Plan, settings: Settings, mut warnings: Vec<String>) -> Result<Info, Error> {
         let (shape, formats) = (self.family.shape(), settings.formats);
         let context = shape.context.min(settings.pages * PAGE_TOKENS);
-        if context < shape.context && self.options.cache_memory.is_none() {
+        if context == 0 {
+            warnings.push(format!(
+                "the model does not fit in the {} MB of memory available",
+                self.available_memory / 1_000_000
+            ));
+        } else if context < shape.context && self.options.cache_memory.is_none() {
             warnings
                 .push(format!("the free memory holds {context} tokens of the model's context of {}", shape.context));
         }
@@ -131,11 +138,11 @@ impl Info {
         let opened = Opened::new(name, options)?;
         let (plan, format) = if Tensors::are_local(&opened.repository) {
             let weights = opened.stored_weights()?;
-            (weights.plan.clone(), weights.format())
+            (weights.plan.clone(), Some(weights.format()))
         } else {
             opened.claimed()?
         };
-        opened.info(&plan, opened.settings(&plan, format), Vec::new())
+        opened.info(&plan, opened.settings(&plan, format.unwrap_or(FloatFormat::F32)), Vec::new())
     }
 }
 
@@ -144,7 +151,9 @@ impl Model {
     pub fn load(name: &str, options: &LoadOptions) -> Result<Self, Error> {
         let opened = Opened::new(name, options)?;
         if !Tensors::are_local(&opened.repository) {
-            opened.settings_that_fit(&opened.claimed()?.0, FloatFormat::Bf16)?;
+            let (plan, format) = opened.claimed()?;
+            // With no claim, only a model that would not fit even in 16 bits is refused.
+            opened.settings_that_fit(&plan, format.unwrap_or(FloatFormat::Bf16))?;
         }
         let mut warnings = Vec::new();
         let generation = opened.repository.optional_json("generation_config.json")?;
@@ -158,6 +167,14 @@ impl Model {
             warnings
                 .push("config.json ties the output layer to the embeddings, but the two differ; both are used".into());
         }
+        let unchecked = opened.repository.unchecked();
+        let unchecked = |file: &str| unchecked.iter().find(|(name, _)| name == file).map(|(_, cause)| cause.clone());
+        let missing = [("generation_config.json", true), ("chat_template.jinja", template.is_none())];
+        for (file, cause) in
+            missing.iter().filter(|(_, matters)| *matters).filter_map(|(file, _)| Some((file, unchecked(file)?)))
+        {
+            warnings.push(format!("running without any {file} that the model may have: {cause}"));
+        }
         let settings = opened.settings_that_fit(&weights.plan, weights.format())?;
         let info = opened.info(&weights.plan, settings, warnings)?;
 
@@ -167,12 +184,18 @@ impl Model {
             weights.read_ahead();
         }
         let backend = monojog_cpu::compile(&weights.plan, weights.clone(), settings)?;
-        let tokenizer =
-            parser.join().map_err(|_| monojog_text::Error::TokenizerFile("it could not be parsed".into()))??;
+        let tokenizer = parser.join().unwrap_or_else(|payload| std::panic::resume_unwind(payload))?;
 
         let reuse_bytes = options.cache_memory.unwrap_or(REUSE_BYTES.max(info.weight_bytes / REUSE_SHARE));
         let pages = Pages::new(settings.pages, reuse_bytes / page_bytes(&weights.plan, settings.formats.cache));
         let scheduler = Arc::new(FairMutex::new(Scheduler::new(backend, pages, info.vocabulary, options.step_tokens)));
-        Ok(Self { info, defaults, tokenizer: tokenizer.map(Arc::new), template, scheduler })
+        Ok(Self {
+            info,
+            defaults,
+            tokenizer: tokenizer.map(Arc::new),
+            unfetched_tokenizer: unchecked("tokenizer.json"),
+            template,
+            scheduler,
+        })
     }
 }

@@ -78,7 +78,7 @@ impl Default for LoadOptions {
 
 impl LoadOptions {
     pub(crate) fn checked_threads(&self) -> Result<usize, Error> {
-        let threads = self.threads.unwrap_or_else(|| machine::cores().min(MAX_THREADS));
+        let threads = self.threads.unwrap_or_else(machine::cores);
         Error::unless((1..=MAX_THREADS).contains(&threads), || {
             format!("threads is {threads}, but must be from 1 to {MAX_THREADS}")
         })?;

@@ -55,8 +55,8 @@ fn bound<'a>(tensors: &'a Tensors, binding: &Binding) -> &'a Tensor {
 impl WeightSource for StoredWeights {
     fn view(&self, id: WeightId) -> MatrixView<'_> {
         let ((binding, format), weight) = (&self.bindings[id.0], &self.plan.weights()[id.0]);
-        let bytes = &bound(&self.tensors, binding).bytes()[binding.offset * format.size()..];
-        MatrixView { bytes, format: *format, shape: [weight.rows(), weight.columns()], strides: binding.strides }
+        let (shape, strides) = ([weight.rows(), weight.columns()], binding.strides.map(|stride| stride as isize));
+        MatrixView::new(bound(&self.tensors, binding).bytes(), *format, binding.offset, shape, strides)
     }
 
     fn release(&self, id: WeightId, rows: Range<usize>) {

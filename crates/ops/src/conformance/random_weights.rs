@@ -32,7 +32,7 @@ impl RandomWeights {
 impl WeightSource for RandomWeights {
     fn view(&self, id: WeightId) -> MatrixView<'_> {
         let shape @ [rows, columns] = [self.plan.weights()[id.0].rows(), self.plan.weights()[id.0].columns()];
-        let strides = if id.0 % 3 == 2 { [1, rows] } else { [columns, 1] };
-        MatrixView { bytes: &self.bytes[id.0], format: self.format, shape, strides }
+        let strides = if id.0 % 3 == 2 { [1, rows as isize] } else { [columns as isize, 1] };
+        MatrixView::new(&self.bytes[id.0], self.format, 0, shape, strides)
     }
 }

@@ -1,10 +1,12 @@
 //! Python's arguments as the engine's, and the engine's errors as Python's.
 
 use monojog::{Error, GenerateOptions, Message, Prompt};
-use pyo3::conversion::FromPyObjectOwned;
+
 use pyo3::exceptions::{PyMemoryError, PyOSError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyDict, PyMapping, PyString};
+use pyo3::types::{PyDict, PyMapping, PyString};
+
+use crate::extract::{NUMBER, WHOLE, extract, integers};
 
 pub fn exception(error: Error) -> PyErr {
     let message = error.to_string();
@@ -16,26 +18,8 @@ pub fn exception(error: Error) -> PyErr {
     }
 }
 
-/// `value` as a `T`, or an exception that names the argument and says what it `must_be`.
-pub fn extract<'py, T: FromPyObjectOwned<'py>>(value: &Bound<'py, PyAny>, name: &str, must_be: &str) -> PyResult<T> {
-    value.extract::<T>().map_err(|error| {
-        let cause: PyErr = error.into();
-        let message = format!("{name} must be {must_be} ({})", cause.value(value.py()));
-        if cause.is_instance_of::<PyTypeError>(value.py()) {
-            PyTypeError::new_err(message)
-        } else {
-            PyValueError::new_err(message)
-        }
-    })
-}
-
-/// A list, or a NumPy array or a tensor with one axis.
 pub fn token_ids(ids: &Bound<'_, PyAny>) -> PyResult<Vec<u32>> {
-    if ids.is_instance_of::<PyBytes>() {
-        return Err(PyTypeError::new_err("token ids cannot be bytes; decode them to a str first"));
-    }
-    let list = if ids.hasattr("tolist")? { ids.call_method0("tolist")? } else { ids.clone() };
-    extract(&list, "token ids", "one flat sequence of integers from 0 up")
+    integers(ids, "token ids")
 }
 
 pub fn messages(messages: &Bound<'_, PyAny>) -> PyResult<Vec<Message>> {
@@ -82,8 +66,6 @@ impl OwnedPrompt {
 }
 
 pub fn generate_options(keywords: Option<&Bound<'_, PyDict>>) -> PyResult<GenerateOptions> {
-    const WHOLE: &str = "an integer from 0 up";
-    const NUMBER: &str = "a number";
     let mut options = GenerateOptions::default();
     for (name, value) in keywords.into_iter().flatten() {
         match name.extract()? {

@@ -19,6 +19,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 pub use reply::{Reply, Stream};
 
+use crate::extract::{extract, whole};
 use crate::signals::Signals;
 
 /// A language model, from a Hugging Face id or a folder. Threads can share one; their requests run together.
@@ -67,14 +68,15 @@ impl Model {
         py: Python<'_>,
         model: PathBuf,
         dtype: &str,
-        threads: Option<usize>,
-        step_tokens: Option<usize>,
-        cache_memory: Option<usize>,
+        threads: Option<&Bound<'_, PyAny>>,
+        step_tokens: Option<&Bound<'_, PyAny>>,
+        cache_memory: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Self> {
         let name = model.to_str().ok_or_else(|| PyValueError::new_err("the model's name is not valid Unicode"))?;
+        let (threads, cache_memory) = (whole(threads, "threads")?, whole(cache_memory, "cache_memory")?);
         let mut options =
             LoadOptions { dtype: dtype.parse().map_err(exception)?, threads, cache_memory, ..Default::default() };
-        options.step_tokens = step_tokens.unwrap_or(options.step_tokens);
+        options.step_tokens = whole(step_tokens, "step_tokens")?.unwrap_or(options.step_tokens);
         let signals = Arc::new(Signals::default());
         let (watcher, progress) = (Arc::clone(&signals), monojog_cli::download_progress());
         options.hub.on_download =
@@ -114,8 +116,13 @@ impl Model {
 
     /// The logits after each token, as float32 [tokens, vocabulary]; or only the `last` so many rows.
     #[pyo3(signature = (ids, *, last = None))]
-    fn logits<'py>(&self, ids: &Bound<'py, PyAny>, last: Option<usize>) -> PyResult<Bound<'py, PyArray2<f32>>> {
+    fn logits<'py>(
+        &self,
+        ids: &Bound<'py, PyAny>,
+        last: Option<&Bound<'py, PyAny>>,
+    ) -> PyResult<Bound<'py, PyArray2<f32>>> {
         let (py, prompt, engine, signals) = (ids.py(), OwnedPrompt::new(ids)?, self.engine()?, Signals::default());
+        let last = whole(last, "last")?;
         let logits = py.detach(|| {
             let ids = engine.prompt_ids(prompt.borrow())?;
             engine.last_logits(&ids, last.unwrap_or(ids.len()), || signals.interrupted())
@@ -152,10 +159,11 @@ impl Model {
     #[pyo3(signature = (prompts, **options))]
     fn generate_batch(
         this: &Bound<'_, Self>,
-        prompts: Vec<Bound<'_, PyAny>>,
+        prompts: &Bound<'_, PyAny>,
         options: Option<&Bound<'_, PyDict>>,
     ) -> PyResult<Vec<Reply>> {
         let options = generate_options(options)?;
+        let prompts: Vec<Bound<'_, PyAny>> = extract(prompts, "prompts", "a list of prompts")?;
         let streams = prompts.iter().map(|prompt| Self::start(this, &OwnedPrompt::new(prompt)?, &options));
         streams.collect::<PyResult<Vec<_>>>()?.iter().map(|stream| stream.finish(this.py())).collect()
     }

@@ -1,0 +1,350 @@
+//! The forward pass, for any source of queries and keys.
+//!
+//! Each block of keys gets a softmax of its own, and the results are merged from the first block on. The order is the
+//! same whether one thread or several work through the blocks, and whichever rows share a tile.
+
+use std::f32::consts::LOG2_E;
+use std::ops::Range;
+use std::slice;
+
+use monojog_ops::FloatFormat;
+
+use super::partial::Partial;
+use super::products::{BLOCK_KEYS, Keys, Operand, mix_values, multiply_keys, score_vectors};
+use super::scores::{Kernel, Query, ScoreRow, Sight, blocks, hull, largest};
+use crate::memory::{Scratch, Shared};
+use crate::pool::Pool;
+use crate::rows::{ROW_LINES, Rows};
+use crate::simd::math::{EXP2_FOR_BF16, EXP2_FOR_F32, exp2};
+use crate::simd::{Line, Simd};
+use crate::tile::row_tiles;
+use crate::watch::Watch;
+
+/// With fewer groups than this for each thread, threads share a group by taking its blocks of keys.
+const GROUPS_PER_THREAD: usize = 4;
+/// The most lines of partial results that such sharing may keep.
+const MOST_PARTIAL_LINES: usize = 1 << 18;
+
+/// Queries that go through the same keys and values together. Its unsafe methods need the arrays behind it to be
+/// borrowed still, and its rows of the output to be its own.
+pub trait Group: Sync {
+    fn queries(&self) -> Vec<Query<'_>>;
+
+    /// The scratch lines that `block` needs.
+    fn packing_lines(&self) -> usize;
+
+    /// Copies a query into row `index` of a left operand.
+    unsafe fn load<S: Simd>(&self, simd: S, query: &Query<'_>, to: &Rows, index: usize);
+
+    /// The keys and the values of a block, of which `keys` will be read.
+    unsafe fn block<S: Simd>(
+        &self,
+        simd: S,
+        block: usize,
+        keys: Range<usize>,
+        scratch: &mut [Line],
+    ) -> (Keys<'_>, Operand);
+
+    /// Stores `factor` times `mixed` as a query's output. `sum` is its largest score and its total weight.
+    unsafe fn store<S: Simd>(&self, simd: S, query: &Query<'_>, mixed: &[Line], factor: f32, sum: [f32; 2]);
+}
+
+/// Runs `group(0)` to `group(count - 1)`. `shared` is working memory for threads that share a group.
+///
+/// # Safety
+/// See [`Group`].
+pub unsafe fn forward<S: Simd, G: Group>(
+    simd: S,
+    (pool, shared, watch): (&mut Pool, &mut Scratch, &Watch<'_>),
+    kernel: &Kernel,
+    count: usize,
+    group: impl Fn(usize) -> G + Sync,
+) {
+    if pool.threads() > 1 && count < GROUPS_PER_THREAD * pool.threads() {
+        let groups: Vec<G> = (0..count).map(&group).collect();
+        let passes: Vec<Pass<'_, S, G>> = groups.iter().map(|group| Pass::new(simd, kernel, group)).collect();
+        let lines: usize = passes.iter().map(|pass| pass.blocks.len() * pass.result_lines()).sum();
+        let is_worth_sharing = |pass: &Pass<'_, S, G>| pass.blocks.len() > 1 && pass.queries.len() < BLOCK_KEYS / 2;
+        if lines <= MOST_PARTIAL_LINES && passes.iter().any(is_worth_sharing) {
+            // SAFETY: as for this function.
+            return unsafe { share_blocks(pool, shared, watch, &passes) };
+        }
+    }
+    pool.run(count, &|item, scratch| {
+        if !watch.is_stopped() {
+            let group = group(item);
+            let pass = Pass::new(simd, kernel, &group);
+            // SAFETY: as for this function.
+            unsafe { pass.write(pass.attend(pass.blocks.clone(), scratch, watch)) };
+        }
+    });
+}
+
+unsafe fn share_blocks<S: Simd, G: Group>(
+    pool: &mut Pool,
+    shared: &mut Scratch,
+    watch: &Watch<'_>,
+    passes: &[Pass<'_, S, G>],
+) {
+    // Each group's partials are `[block][tile]`, with one block even if it sees none.
+    let (mut items, mut places, mut total) = (Vec::new(), Vec::new(), 0);
+    for pass in passes {
+        let start = total;
+        for block in pass.blocks.start..pass.blocks.end.max(1) {
+            items.push((pass, block, total));
+            total += pass.result_lines();
+        }
+        places.push(start..total);
+    }
+    let [partials] = shared.split([total]);
+    let partials = Shared::new(partials.as_mut_ptr());
+    // SAFETY: in each job, items have different parts of `partials` and of the output.
+    unsafe {
+        pool.run(items.len(), &|item, scratch| {
+            let (pass, block, start) = items[item];
+            let result = pass.attend(block..block + 1, scratch, watch);
+            partials.at(start).copy_from_nonoverlapping(result.as_ptr(), result.len());
+        });
+        pool.run(passes.len(), &|item, _| {
+            let own = slice::from_raw_parts_mut(partials.at(places[item].start), places[item].len());
+            let (result, later) = own.split_at_mut(passes[item].result_lines());
+            passes[item].merge(result, later);
+            passes[item].write(result);
+        });
+    }
+}
+
+/// One group's way through its keys.
+pub struct Pass<'a, S, G> {
+    simd: S,
+    kernel: &'a Kernel,
+    group: &'a G,
+    pub queries: Vec<Query<'a>>,
+    pub blocks: Range<usize>,
+}
+
+/// A tile of rows at a block that some of them see, with query · key in `scores`.
+pub struct Tile<'a> {
+    index: usize,
+    pub first_row: usize,
+    pub block: usize,
+    pub queries: &'a [Query<'a>],
+    sights: &'a [Sight],
+    pub keys: Range<usize>,
+    values: &'a Operand,
+}
+
+impl Tile<'_> {
+    #[inline(always)]
+    pub fn row(&self, row: usize) -> ScoreRow<'_> {
+        ScoreRow { query: &self.queries[row], sight: &self.sights[row], block: self.block, keys: &self.keys }
+    }
+}
+
+impl<'a, S: Simd, G: Group> Pass<'a, S, G> {
+    pub fn new(simd: S, kernel: &'a Kernel, group: &'a G) -> Self {
+        let queries = group.queries();
+        Self { simd, kernel, group, blocks: blocks(hull(queries.iter().map(|query| &query.keys))), queries }
+    }
+
+    /// The scratch lines that `for_each_tile` needs.
+    pub fn working_lines(&self) -> [usize; 3] {
+        let queries = Rows::lines(self.kernel.activations, self.queries.len(), self.kernel.key_size);
+        [queries, self.group.packing_lines(), S::TILE_ROWS * ROW_LINES]
+    }
+
+    /// Calls `visit`, which must be `#[inline(always)]`, with each tile and its products, block by block.
+    ///
+    /// # Safety
+    /// See [`Group`].
+    #[inline(always)]
+    pub unsafe fn for_each_tile(
+        &self,
+        blocks: Range<usize>,
+        [left, packed, scores]: [&mut [Line]; 3],
+        watch: &Watch<'_>,
+        mut visit: impl FnMut(&Tile<'_>, &mut [Line]),
+    ) {
+        let (simd, count) = (self.simd, self.queries.len());
+        let left = Rows::blocked(left.as_mut_ptr(), self.kernel.activations, count, self.kernel.key_size);
+        let mut sights = Vec::with_capacity(count);
+        // SAFETY: the group vouches for its queries, and its operands hold every key that a tile sees.
+        unsafe {
+            for (index, query) in self.queries.iter().enumerate() {
+                self.group.load(simd, query, &left, index);
+            }
+            for block in blocks.take_while(|_| !watch.is_stopped()) {
+                sights.clear();
+                sights.extend(self.queries.iter().map(|query| query.sight(block)));
+                let Some(seen) = hull(sights.iter().map(|sight| &sight.keys)) else { continue };
+                let (mut right, mut values) = self.group.block(simd, block, seen, packed);
+                for (index, rows) in row_tiles::<S>(0..count).enumerate() {
+                    let (queries, sights) = (&self.queries[rows.clone()], &sights[rows.clone()]);
+                    let Some(keys) = hull(sights.iter().map(|sight| &sight.keys)) else { continue };
+                    multiply_keys(simd, &left, rows.clone(), &right, keys.clone(), scores);
+                    visit(
+                        &Tile { index, first_row: rows.start, block, queries, sights, keys, values: &values },
+                        scores,
+                    );
+                    values.ahead = Operand::NOTHING_AHEAD;
+                    if let Keys::Packed(keys) = &mut right {
+                        keys.ahead = Operand::NOTHING_AHEAD;
+                    }
+                }
+            }
+        }
+    }
+
+    fn result_lines(&self) -> usize {
+        self.queries.len().div_ceil(S::TILE_ROWS) * Partial::lines::<S>(self.kernel)
+    }
+
+    /// Attends over `blocks`, and returns a partial for each tile.
+    unsafe fn attend<'s>(&self, blocks: Range<usize>, scratch: &'s mut Scratch, watch: &Watch<'_>) -> &'s mut [Line] {
+        let (simd, kernel, lines) = (self.simd, self.kernel, Partial::lines::<S>(self.kernel));
+        let [left, packed, scores] = self.working_lines();
+        let [left, packed, scores, later, result] = scratch.split([left, packed, scores, lines, self.result_lines()]);
+        result.chunks_exact_mut(lines).for_each(|partial| Partial::new(partial, kernel).set_empty(true));
+        simd.enter(
+            #[inline(always)]
+            // SAFETY: as for `forward`.
+            || unsafe {
+                self.for_each_tile(
+                    blocks,
+                    [left, packed, scores],
+                    watch,
+                    #[inline(always)]
+                    |tile, scores| {
+                        let mut own = Partial::new(&mut result[tile.index * lines..][..lines], kernel);
+                        let (mut later, is_first) = (Partial::new(later, kernel), own.is_empty());
+                        attend_tile(simd, kernel, tile, scores, if is_first { &mut own } else { &mut later });
+                        if !is_first {
+                            own.merge(simd, &later, tile.queries.len());
+                        }
+                    },
+                );
+            },
+        );
+        result
+    }
+
+    /// Merges the partials of `later` blocks into those of the first.
+    fn merge(&self, result: &mut [Line], later: &mut [Line]) {
+        let lines = Partial::lines::<S>(self.kernel);
+        self.simd.enter(
+            #[inline(always)]
+            || {
+                for later in later.chunks_exact_mut(result.len()) {
+                    let partials = result.chunks_exact_mut(lines).zip(later.chunks_exact_mut(lines));
+                    for (rows, (own, later)) in row_tiles::<S>(0..self.queries.len()).zip(partials) {
+                        let (mut own, later) = (Partial::new(own, self.kernel), Partial::new(later, self.kernel));
+                        if !later.is_empty() {
+                            own.make_explicit();
+                            own.merge(self.simd, &later, rows.len());
+                        }
+                    }
+                }
+            },
+        );
+    }
+
+    unsafe fn write(&self, result: &mut [Line]) {
+        let (simd, gain) = (self.simd, self.kernel.dropout.map_or(1.0, |dropout| dropout.gain() as f32));
+        simd.enter(
+            #[inline(always)]
+            || {
+                let partials = result.chunks_exact_mut(Partial::lines::<S>(self.kernel));
+                for (rows, partial) in row_tiles::<S>(0..self.queries.len()).zip(partials) {
+                    let mut partial = Partial::new(partial, self.kernel);
+                    partial.make_explicit();
+                    for (row, query) in self.queries[rows].iter().enumerate() {
+                        let (largest, total) = (partial.largest.0[row], partial.total.0[row]);
+                        let factor = if total == 0.0 { 0.0 } else { gain / total };
+                        // SAFETY: as for `forward`.
+                        unsafe {
+                            self.group.store(
+                                simd,
+                                query,
+                                &partial.mixed[row * partial.panels..],
+                                factor,
+                                [largest, total],
+                            )
+                        };
+                    }
+                }
+            },
+        );
+    }
+}
+
+/// The softmax of a tile's scores within their block, and the mix of the block's values.
+#[inline(always)]
+unsafe fn attend_tile<S: Simd>(
+    simd: S,
+    kernel: &Kernel,
+    tile: &Tile<'_>,
+    scores: &mut [Line],
+    partial: &mut Partial<'_>,
+) {
+    let (rows, vectors) = (tile.queries.len(), score_vectors(&tile.keys));
+    // Each loop's rows are independent, so the processor overlaps their reductions.
+    let (mut factors, mut peaks, mut totals) = (Line::default(), Line::default(), Line::default());
+    for (row, scores) in scores.chunks_exact_mut(ROW_LINES).take(rows).enumerate() {
+        // SAFETY: as for `forward`.
+        factors.0[row] = unsafe { tile.row(row).finish(simd, kernel, scores, None) };
+        peaks.0[row] = largest(simd, &scores[vectors.clone()]);
+    }
+    for (row, scores) in scores.chunks_exact_mut(ROW_LINES).take(rows).enumerate() {
+        let (score_row, peak, factor) = (tile.row(row), peaks.0[row], factors.0[row]);
+        totals.0[row] = match kernel.dropout {
+            None => weigh::<S, false>(simd, kernel, &score_row, scores, peak, factor),
+            Some(_) => weigh::<S, true>(simd, kernel, &score_row, scores, peak, factor),
+        };
+    }
+    let weights = Rows::blocked(scores.as_mut_ptr(), kernel.activations, rows, BLOCK_KEYS);
+    // SAFETY: every key up to the next whole pair has a weight.
+    unsafe {
+        mix_values(simd, (&weights, rows), tile.values, tile.keys.clone(), (partial.mixed, partial.panels), false)
+    };
+
+    let saw_nothing = simd.equal(simd.read(&totals), simd.zero());
+    let largest = simd.select(saw_nothing, simd.splat(f32::MIN), simd.mul(simd.read(&peaks), simd.read(&factors)));
+    (*partial.largest, *partial.total) = (simd.line(largest), totals);
+    partial.set_empty(false);
+}
+
+/// Turns a row of scores into weights, in place and as a left operand. Returns their sum as rounded, before dropout.
+#[inline(always)]
+fn weigh<S: Simd, const DROPOUT: bool>(
+    simd: S,
+    kernel: &Kernel,
+    row: &ScoreRow<'_>,
+    scores: &mut [Line],
+    peak: f32,
+    factor: f32,
+) -> f32 {
+    let (peak, factor, mut total) = (simd.splat(peak), simd.splat(factor * LOG2_E), simd.zero());
+    let vectors = score_vectors(row.keys);
+    let scores = &mut scores[..vectors.end];
+    if kernel.activations == FloatFormat::F32 {
+        for (index, line) in scores.iter_mut().enumerate().skip(vectors.start) {
+            let weights = exp2(simd, EXP2_FOR_F32, simd.mul(simd.sub(simd.read(line), peak), factor));
+            total = simd.add(total, weights);
+            *line = simd.line(if DROPOUT { row.drop_out(simd, index, weights) } else { weights });
+        }
+    } else {
+        let ones = simd.splat(f32::from_bits(0x3f80_3f80));
+        for pair in vectors.start / 2..scores.len() / 2 {
+            let first = exp2(simd, EXP2_FOR_BF16, simd.mul(simd.sub(simd.read(&scores[2 * pair]), peak), factor));
+            let second = exp2(simd, EXP2_FOR_BF16, simd.mul(simd.sub(simd.read(&scores[2 * pair + 1]), peak), factor));
+            let mut weights = simd.narrow_bf16(first, second);
+            total = simd.dot_bf16(weights, ones, total);
+            if DROPOUT {
+                weights =
+                    simd.narrow_bf16(row.drop_out(simd, 2 * pair, first), row.drop_out(simd, 2 * pair + 1, second));
+            }
+            scores[pair] = simd.line(weights);
+        }
+    }
+    simd.sum_lanes(total)
+}
