@@ -100,7 +100,11 @@ def openvino_call(inputs: list[torch.Tensor], dtype: str) -> Call:
     kind, raw = (ov.Type.f32, torch.float32) if dtype == "f32" else (ov.Type.bf16, torch.float16)
     parameters = [opset13.parameter(list(tensor.shape), kind) for tensor in tensors]
     model = ov.Model([opset13.scaled_dot_product_attention(*parameters, causal=True)], parameters)
-    settings = {"INFERENCE_PRECISION_HINT": dtype, "INFERENCE_NUM_THREADS": torch.get_num_threads(), "ENABLE_CPU_PINNING": False}
+    settings = {
+        "INFERENCE_PRECISION_HINT": dtype,
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+        "ENABLE_CPU_PINNING": False,
+    }
     request = ov.Core().compile_model(model, "CPU", settings).create_infer_request()
     for index, tensor in enumerate(tensors):
         own = request.get_input_tensor(index)
@@ -147,7 +151,9 @@ def main() -> None:
             print(f"| {case} | {name} | {case.operations / ours / 1e9:.0f} | {cells[0]} | {cells[1]} |", flush=True)
     for peer, found in ratios.items():
         if found:
-            print(f"\nOver {peer}: {statistics.geometric_mean(found):.2f}x as a geometric mean, {min(found):.2f}x at worst.")
+            print(
+                f"\nOver {peer}: {statistics.geometric_mean(found):.2f}x as a geometric mean, {min(found):.2f}x at worst."
+            )
 
 
 if __name__ == "__main__":

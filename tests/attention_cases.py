@@ -134,7 +134,9 @@ def textbook(query, key, value, mask=None, scale=None, enable_gqa=False, softcap
 def with_gradients(function, inputs, dtype=None):
     """The output and its gradients by each float input, for a fixed random gradient of the output."""
     is_float = [t is not None and t.is_floating_point() for t in inputs]
-    inputs = [t.detach().to(dtype or t.dtype).requires_grad_() if f else t for t, f in zip(inputs, is_float, strict=True)]
+    inputs = [
+        t.detach().to(dtype or t.dtype).requires_grad_() if f else t for t, f in zip(inputs, is_float, strict=True)
+    ]
     output = function(*inputs)
     upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).bfloat16().to(output.dtype)
     leaves = [t for t, f in zip(inputs, is_float, strict=True) if f]

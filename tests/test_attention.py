@@ -130,7 +130,14 @@ def test_causal_alignment_and_grouped_heads():
     assert monojog.attention(query, value, value, is_causal=True) == 1
     assert monojog.attention(query, value, value, is_causal=True, causal_offset="end") == 2
     value = np.arange(2, dtype="f4").reshape(2, 1, 1)
-    assert monojog.attention(np.zeros((6, 1, 1), "f4"), value, value, enable_gqa=True).ravel().tolist() == [0, 0, 0, 1, 1, 1]
+    assert monojog.attention(np.zeros((6, 1, 1), "f4"), value, value, enable_gqa=True).ravel().tolist() == [
+        0,
+        0,
+        0,
+        1,
+        1,
+        1,
+    ]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)

@@ -75,7 +75,10 @@ def test_the_template_file_wins_over_the_config(folder):
             "limit",
         ),
         ("{% set n = namespace() %}{% set n.s = [n] %}{{ n }}", "namespace in a namespace"),
-        ("{% set n = namespace(s=1) %}{% for _ in range(99999) %}{% set n.s = [n.s] %}{% endfor %}{{ n.s }}", "64 levels"),
+        (
+            "{% set n = namespace(s=1) %}{% for _ in range(99999) %}{% set n.s = [n.s] %}{% endfor %}{{ n.s }}",
+            "64 levels",
+        ),
         pytest.param("{{ " + "1+" * 100_000 + "1 }}", "2000 tokens", id="long sum"),
         pytest.param("{% if a %}" + "{%elif a%}" * 25_000 + "{% endif %}{{ a.b.c }}", "template", id="long elif"),
         ("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}", "recursion"),
@@ -122,7 +125,14 @@ def test_byte_fallback_spaces_and_one_start_token(tmp_path, metaspace):
 @pytest.mark.parametrize(
     "part",
     [
-        {"post_processor": {"type": "TemplateProcessing", "single": [{"SpecialToken": {"id": "<s>", "type_id": 0}}], "pair": [], "special_tokens": {}}},
+        {
+            "post_processor": {
+                "type": "TemplateProcessing",
+                "single": [{"SpecialToken": {"id": "<s>", "type_id": 0}}],
+                "pair": [],
+                "special_tokens": {},
+            }
+        },
         {"decoder": {"type": "Strip", "content": "a", "start": 0, "stop": 5}},
         {"normalizer": {"type": "Precompiled", "precompiled_charsmap": None}},
     ],

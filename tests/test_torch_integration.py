@@ -13,7 +13,13 @@ from checkpoints import BENGALI, ENGLISH, gpt2_config, llama_config
 from monojog.torch import _operators
 from monojog.torch import scaled_dot_product_attention as attend
 
-SMALL = {"vocab_size": 100, "hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 4}
+SMALL = {
+    "vocab_size": 100,
+    "hidden_size": 32,
+    "intermediate_size": 40,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+}
 
 
 def projections(tokens=20):
@@ -40,7 +46,10 @@ def test_compiled_as_one_graph(backend):
         inputs = projections(tokens)
         torch.testing.assert_close(with_gradients(compiled, inputs), with_gradients(function, inputs))
 
-    dropping, results = torch.compile(partial(attend, dropout_p=0.5, enable_gqa=True), fullgraph=True, backend=backend), []
+    dropping, results = (
+        torch.compile(partial(attend, dropout_p=0.5, enable_gqa=True), fullgraph=True, backend=backend),
+        [],
+    )
     for seed in [0, 0, 1]:
         torch.manual_seed(seed)
         results.append(dropping(*inputs))
@@ -72,7 +81,10 @@ def test_what_cannot_be_differentiated_or_read_is_refused():
 def test_transformers_gives_the_same_greedy_text(cache):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
-    own, ours = (AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation=a) for a in ("sdpa", "monojog"))
+    own, ours = (
+        AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation=a)
+        for a in ("sdpa", "monojog")
+    )
     for texts in [[ENGLISH], [ENGLISH, BENGALI[:20], "Hi"]]:
         batch = tokenizer(texts, padding=True, return_tensors="pt")
         options = {"max_new_tokens": 12, "do_sample": False, "cache_implementation": cache}

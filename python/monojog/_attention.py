@@ -16,7 +16,9 @@ Offset: TypeAlias = int | Literal["end"]
 Lengths: TypeAlias = Any
 """Integers in a list, an array or a tensor."""
 Rows: TypeAlias = bool | Sequence[int] | None
-Options: TypeAlias = tuple[float, bool, float | None, bool, Offset, int | None, float | None, int, Lengths, Lengths, Lengths]
+Options: TypeAlias = tuple[
+    float, bool, float | None, bool, Offset, int | None, float | None, int, Lengths, Lengths, Lengths
+]
 """dropout_p, is_causal, scale, enable_gqa, causal_offset, window, softcap, seed, and the three kinds of lengths."""
 
 
@@ -146,7 +148,9 @@ def attention_vjp(
 
     def backward(output_gradient: ArrayLike) -> Gradients:
         upstream = output, sums, np.asarray(output_gradient), None
-        by_query, by_key, by_value, by_mask = _native.backward(inputs, options, upstream, wanted, _allocate, team(threads))
+        by_query, by_key, by_value, by_mask = _native.backward(
+            inputs, options, upstream, wanted, _allocate, team(threads)
+        )
         return Gradients(by_query, by_key, by_value, by_mask.astype(mask.dtype, copy=False) if wanted[3] else None)
 
     return output, backward

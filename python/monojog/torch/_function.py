@@ -10,23 +10,35 @@ from torch.autograd import forward_ad
 from monojog._attention import Lengths, Offset, Options, Rows, chosen_rows
 from monojog.torch import _operators, _passes
 
+_NAMES = "query", "key", "value", "attn_mask"
+
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: Options) -> Any:
-        results = _passes.forward((query, key, value, mask), options, True)
-        ctx.save_for_backward(query, key, value, mask, *results)
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: Options, return_sums: bool
+    ) -> Any:
+        output, sums = _passes.forward((query, key, value, mask), options, True)
+        ctx.save_for_backward(query, key, value, mask, output)
+        if options[8] is not None or options[9] is not None:
+            # The lengths are copied, in case the caller reuses them before the backward pass.
+            options = (
+                *options[:8],
+                *(None if given is None else torch.as_tensor(given).tolist() for given in options[8:]),
+            )  # type: ignore[assignment]
+        ctx.options, ctx.sums = options, sums
+        if not return_sums:
+            return output
         ctx.set_materialize_grads(False)
-        # The lengths are copied, in case the caller reuses them before the backward pass.
-        ctx.options = *options[:8], *(None if given is None else torch.as_tensor(given).tolist() for given in options[8:])
-        return results
+        return output, sums.clone()
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+    def backward(ctx: Any, by_output: Tensor | None, by_sums: Tensor | None = None) -> Any:
         if torch.is_grad_enabled():
             raise NotImplementedError("Monojog's attention has no second derivative, so create_graph must be False")
         saved = ctx.saved_tensors
-        return *_passes.backward(saved[:4], ctx.options, saved[4:], gradients, ctx.needs_input_grad[:4]), None
+        results, wanted = (saved[4], ctx.sums), ctx.needs_input_grad[:4]
+        return *_passes.backward(saved[:4], ctx.options, results, (by_output, by_sums), wanted), None, None
 
 
 def _autocast(tensor: Tensor) -> Tensor:
@@ -60,10 +72,11 @@ def scaled_dot_product_attention(
     """
     tensors = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
     needs_graph = False
-    for name, tensor in zip(("query", "key", "value", "attn_mask"), tensors, strict=False):
+    for tensor in tensors:
         if not isinstance(tensor, Tensor):
+            name = next(name for name, given in zip(_NAMES, tensors, strict=False) if given is tensor)
             raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
-        needs_graph = needs_graph or tensor.requires_grad
+        needs_graph |= tensor.requires_grad
     if torch.is_autocast_enabled("cpu"):
         query, key, value = _autocast(query), _autocast(key), _autocast(value)
 
@@ -77,7 +90,8 @@ def scaled_dot_product_attention(
         output, sums = _operators.forward(*_operators.flatten(inputs, options, seed))
     # Inside forward-mode differentiation, the function refuses a tangent that a direct call would drop.
     elif (needs_graph and torch.is_grad_enabled()) or getattr(forward_ad, "_current_level", 0) >= 0:
-        output, sums = _Attention.apply(*inputs, options)
+        found = _Attention.apply(*inputs, options, return_lse)
+        output, sums = found if return_lse else (found, None)
     else:
         output, sums = _passes.forward(inputs, options, bool(return_lse))
     if not return_lse and return_weights is None:

@@ -59,7 +59,16 @@ def attention(
 
     wants_weights = bool(output_attentions or getattr(getattr(module, "config", None), "output_attentions", False))
     results = scaled_dot_product_attention(
-        query, key, value, mask, dropout, is_causal, scaling, True, softcap=softcap, return_weights=wants_weights or None
+        query,
+        key,
+        value,
+        mask,
+        dropout,
+        is_causal,
+        scaling,
+        True,
+        softcap=softcap,
+        return_weights=wants_weights or None,
     )
     output, weights = results if wants_weights else (results, None)
     return output.transpose(1, 2).contiguous(), None if weights is None else weights.to(output.dtype)

@@ -30,6 +30,9 @@ const MOST_PARTIAL_LINES: usize = 1 << 18;
 pub trait Group: Sync {
     fn queries(&self) -> Vec<Query<'_>>;
 
+    /// No query sees more keys than this.
+    fn most_keys(&self) -> usize;
+
     /// The scratch lines that `block` needs.
     fn packing_lines(&self) -> usize;
 
@@ -60,7 +63,10 @@ pub unsafe fn forward<S: Simd, G: Group>(
     count: usize,
     group: impl Fn(usize) -> G + Sync,
 ) {
-    if pool.threads() > 1 && count < GROUPS_PER_THREAD * pool.threads() {
+    if pool.threads() > 1
+        && count < GROUPS_PER_THREAD * pool.threads()
+        && (0..count).any(|index| group(index).most_keys() > BLOCK_KEYS)
+    {
         let groups: Vec<G> = (0..count).map(&group).collect();
         let passes: Vec<Pass<'_, S, G>> = groups.iter().map(|group| Pass::new(simd, kernel, group)).collect();
         let lines: usize = passes.iter().map(|pass| pass.blocks.len() * pass.result_lines()).sum();
@@ -287,20 +293,23 @@ unsafe fn attend_tile<S: Simd>(
     partial: &mut Partial<'_>,
 ) {
     let (rows, vectors) = (tile.queries.len(), score_vectors(&tile.keys));
-    // Each loop's rows are independent, so the processor overlaps their reductions.
-    let (mut factors, mut peaks, mut totals) = (Line::default(), Line::default(), Line::default());
+    let (mut factors, mut by_lane) = (simd.zero(), [Line::default(); 6]);
     for (row, scores) in scores.chunks_exact_mut(ROW_LINES).take(rows).enumerate() {
         // SAFETY: as for `forward`.
-        factors.0[row] = unsafe { tile.row(row).finish(simd, kernel, scores, None) };
-        peaks.0[row] = largest(simd, &scores[vectors.clone()]);
+        factors =
+            simd.select(1 << row, simd.splat(unsafe { tile.row(row).finish(simd, kernel, scores, None) }), factors);
+        by_lane[row] = simd.line(largest(simd, &scores[vectors.clone()]));
     }
+    let (peaks, exponents) =
+        (simd.line(simd.fold_rows::<true>(&by_lane)), simd.line(simd.mul(factors, simd.splat(LOG2_E))));
     for (row, scores) in scores.chunks_exact_mut(ROW_LINES).take(rows).enumerate() {
-        let (score_row, peak, factor) = (tile.row(row), peaks.0[row], factors.0[row]);
-        totals.0[row] = match kernel.dropout {
+        let (score_row, peak, factor) = (tile.row(row), peaks.0[row], exponents.0[row]);
+        by_lane[row] = simd.line(match kernel.dropout {
             None => weigh::<S, false>(simd, kernel, &score_row, scores, peak, factor),
             Some(_) => weigh::<S, true>(simd, kernel, &score_row, scores, peak, factor),
-        };
+        });
     }
+    let totals = simd.line(simd.fold_rows::<false>(&by_lane));
     let weights = Rows::blocked(scores.as_mut_ptr(), kernel.activations, rows, BLOCK_KEYS);
     // SAFETY: every key up to the next whole pair has a weight.
     unsafe {
@@ -308,12 +317,13 @@ unsafe fn attend_tile<S: Simd>(
     };
 
     let saw_nothing = simd.equal(simd.read(&totals), simd.zero());
-    let largest = simd.select(saw_nothing, simd.splat(f32::MIN), simd.mul(simd.read(&peaks), simd.read(&factors)));
+    let largest = simd.select(saw_nothing, simd.splat(f32::MIN), simd.mul(simd.read(&peaks), factors));
     (*partial.largest, *partial.total) = (simd.line(largest), totals);
     partial.set_empty(false);
 }
 
-/// Turns a row of scores into weights, in place and as a left operand. Returns their sum as rounded, before dropout.
+/// Turns a row of scores into weights 2^((score - peak)·factor), in place and as a left operand. Returns each lane's
+/// sum of them as rounded, before dropout.
 #[inline(always)]
 fn weigh<S: Simd, const DROPOUT: bool>(
     simd: S,
@@ -322,8 +332,8 @@ fn weigh<S: Simd, const DROPOUT: bool>(
     scores: &mut [Line],
     peak: f32,
     factor: f32,
-) -> f32 {
-    let (peak, factor, mut total) = (simd.splat(peak), simd.splat(factor * LOG2_E), simd.zero());
+) -> S::Vector {
+    let (peak, factor, mut total) = (simd.splat(peak), simd.splat(factor), simd.zero());
     let vectors = score_vectors(row.keys);
     let scores = &mut scores[..vectors.end];
     if kernel.activations == FloatFormat::F32 {
@@ -346,5 +356,5 @@ fn weigh<S: Simd, const DROPOUT: bool>(
             scores[pair] = simd.line(weights);
         }
     }
-    simd.sum_lanes(total)
+    total
 }

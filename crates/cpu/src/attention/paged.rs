@@ -136,6 +136,10 @@ impl Group for PagedGroup<'_> {
         self.queries.clone().map(query).collect()
     }
 
+    fn most_keys(&self) -> usize {
+        self.sequence.chunk.end()
+    }
+
     fn packing_lines(&self) -> usize {
         0
     }

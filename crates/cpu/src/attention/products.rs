@@ -45,9 +45,19 @@ impl Operand {
 pub enum Keys<'a> {
     /// With a lane for each key.
     Packed(Operand),
-    /// Where they are, for so few queries that packing would cost more than it saves. Each row is contiguous, and whole
-    /// vectors of the left operand's words.
+    /// Where they are, for so few queries that packing would cost more than it saves. Each row is contiguous, and
+    /// [fits](Self::fits_in_place).
     InPlace(MatrixView<'a>),
+}
+
+impl Keys<'_> {
+    /// Whether rows of `size` numbers can be read in place against a left operand in `format`.
+    pub fn fits_in_place(size: usize, format: FloatFormat) -> bool {
+        let words = size / line_depth(format);
+        size.is_multiple_of(line_depth(format))
+            && words >= LANES
+            && (words <= BLOCK_WORDS || words.is_multiple_of(LANES))
+    }
 }
 
 /// How far ahead of their use rows that are read in place are prefetched.
@@ -156,25 +166,31 @@ unsafe fn dot_each<S: Simd, const PAIRS: bool>(
     lead: isize,
 ) -> S::Vector {
     const SIDE_BY_SIDE: usize = 4;
-    let (columns, mut quarters) = (LANES * if PAIRS { 2 } else { 1 }, [simd.zero(); LANES / SIDE_BY_SIDE]);
+    let (depth, mut quarters) = (if PAIRS { 2 } else { 1 }, [simd.zero(); LANES / SIDE_BY_SIDE]);
+    let words = left.width / depth;
     for (quarter, folded) in quarters.iter_mut().enumerate() {
         let starts: [*const u8; SIDE_BY_SIDE] = std::array::from_fn(|index| address(quarter * SIDE_BY_SIDE + index));
         let mut sums = [simd.zero(); SIDE_BY_SIDE];
-        for vector in 0..left.width / columns {
+        for vector in 0..words.div_ceil(LANES) {
+            // A short last vector moves back to end with the row, and leaves out what has been counted.
+            let word = (vector * LANES).min(words - LANES);
             // SAFETY: both rows hold this vector.
             unsafe {
-                let own = simd.load(left.address(row, vector * columns));
+                let mut own = simd.load(left.block(word / BLOCK_WORDS, row).cast::<f32>().add(word % BLOCK_WORDS));
+                if word < vector * LANES {
+                    own = simd.keep_first(vector * LANES - word, simd.zero(), own);
+                }
                 for (sum, start) in sums.iter_mut().zip(starts) {
-                    let address = start.add(vector * LANES * format.size());
+                    let address = start.add(word * format.size());
                     prefetch(address.wrapping_offset(lead), CacheLevel::First);
                     let other = simd.load_as(format, address);
                     *sum = if PAIRS { simd.dot_bf16(other, own, *sum) } else { simd.mul_add(other, own, *sum) };
                 }
             }
         }
-        *folded = simd.add_neighbours(simd.add_neighbours(sums[0], sums[1]), simd.add_neighbours(sums[2], sums[3]));
+        *folded = simd.fold_fours::<false>(sums);
     }
-    simd.add_neighbours(simd.add_neighbours(quarters[0], quarters[1]), simd.add_neighbours(quarters[2], quarters[3]))
+    simd.fold_fours::<false>(quarters)
 }
 
 /// mixed[row] = Σ weights[row][key] · right[key], or `+=`, where `right` has the layout of values.

@@ -4,8 +4,12 @@ use monojog_ops::FloatFormat;
 use monojog_ops::attention::{Dtype, Layout};
 
 use crate::memory::Shared;
-use crate::rows::{Rows, runs};
+use crate::prefetch::{CacheLevel, prefetch};
+use crate::rows::{BLOCK_WORDS, Rows, runs};
 use crate::simd::{LANES, Line, Simd};
+
+/// How far ahead of a copy its rows are prefetched.
+const LEAD_TOKENS: isize = 16;
 
 /// The heads of an array that share their keys and values, from the first of them on.
 #[derive(Clone, Copy)]
@@ -21,6 +25,61 @@ impl Heads {
         let (dtype, size) = (layout.dtype(), layout.dtype().size());
         let first = Shared::new(storage.at(layout.head_origin(batch, head) as usize * size));
         Self { first, dtype, strides: [3, 2, 1].map(|axis| layout.stride_from_end(axis) * size as isize) }
+    }
+
+    /// Stores `[tokens, count]` numbers of `square`, whose rows are tokens of the first head, from `[token, column]` on.
+    ///
+    /// # Safety
+    /// As for [`Row`].
+    #[inline(always)]
+    pub unsafe fn store_square<S: Simd>(
+        &self,
+        simd: S,
+        [token, column]: [usize; 2],
+        [tokens, count]: [usize; 2],
+        square: [S::Vector; LANES],
+    ) {
+        let first = self.row([token, 0]);
+        let is_whole = tokens == LANES && first.is_dense(count);
+        // SAFETY: each arm writes the numbers asked for alone.
+        unsafe {
+            if is_whole && self.dtype == Dtype::F32 {
+                for (index, vector) in square.into_iter().enumerate() {
+                    simd.store(first.address(column).offset(index as isize * self.strides[1]), vector);
+                }
+            } else {
+                for (index, &vector) in square[..tokens].iter().enumerate() {
+                    self.row([token + index, 0]).store(simd, column, count, vector);
+                }
+            }
+        }
+    }
+
+    /// Copies a row into row `index` of a left operand, and asks for that of a later token.
+    ///
+    /// # Safety
+    /// As for [`Row`].
+    #[inline(always)]
+    pub unsafe fn copy_row<S: Simd>(&self, simd: S, place: [usize; 2], to: &Rows, index: usize) {
+        let (row, bytes) = (self.row(place), to.width * to.format.size());
+        let is_alike = row.dtype == Dtype::Float(to.format) && row.is_dense(LANES);
+        // SAFETY: each arm copies the row's own numbers alone.
+        unsafe {
+            if is_alike && bytes.is_multiple_of(size_of::<Line>()) && bytes <= 4 * BLOCK_WORDS {
+                let (from, to) = (row.address(0).cast::<Line>(), to.block(0, index).cast::<Line>());
+                for line in 0..bytes / size_of::<Line>() {
+                    prefetch(
+                        from.add(line).cast::<u8>().wrapping_offset(LEAD_TOKENS * self.strides[1]),
+                        CacheLevel::First,
+                    );
+                    simd.store(to.add(line), simd.load(from.add(line)));
+                }
+            } else {
+                for (column, count) in runs::<1>(to.width) {
+                    to.store(simd, index, column, count, row.load(simd, column, count));
+                }
+            }
+        }
     }
 
     #[inline(always)]
@@ -89,30 +148,35 @@ impl Row {
         }
     }
 
-    /// Copies its first numbers into row `index` of a left operand.
-    #[inline(always)]
-    pub unsafe fn copy_to<S: Simd>(&self, simd: S, to: &Rows, index: usize) {
-        let is_alike = self.dtype == Dtype::Float(to.format) && self.is_dense(LANES);
-        for (column, count) in runs::<2>(to.width) {
-            // SAFETY: each arm copies the `count` numbers alone.
-            unsafe {
-                if is_alike && count == 2 * LANES && to.format == FloatFormat::Bf16 {
-                    simd.store(to.address(index, column), simd.load(self.address(column)));
-                } else {
-                    let second =
-                        if count > LANES { self.load(simd, column + LANES, count - LANES) } else { simd.zero() };
-                    to.store_run(simd, index, column, count, [self.load(simd, column, count.min(LANES)), second]);
-                }
-            }
-        }
-    }
-
     /// Writes `factor` times the first `width` numbers of `lines`.
     #[inline(always)]
     pub unsafe fn write<S: Simd>(&self, simd: S, lines: &[Line], width: usize, factor: f32) {
-        for ((column, count), line) in runs::<1>(width).zip(lines) {
-            // SAFETY: the caller vouches for the columns.
-            unsafe { self.store(simd, column, count, simd.mul_add(simd.read(line), simd.splat(factor), simd.zero())) };
+        let factor = simd.splat(factor);
+        macro_rules! scaled {
+            ($line:expr) => {
+                simd.mul_add(simd.read($line), factor, simd.zero())
+            };
+        }
+        let (lines, to) = (&lines[..width.div_ceil(LANES)], self.address(0).cast::<Line>());
+        // SAFETY: the caller vouches for the columns.
+        unsafe {
+            match self.dtype {
+                Dtype::F32 if self.is_dense(LANES) && width.is_multiple_of(LANES) => {
+                    for (index, line) in lines.iter().enumerate() {
+                        simd.store(to.add(index), scaled!(line));
+                    }
+                }
+                Dtype::Float(FloatFormat::Bf16) if self.is_dense(LANES) && width.is_multiple_of(2 * LANES) => {
+                    for (index, pair) in lines.chunks_exact(2).enumerate() {
+                        simd.store(to.add(index), simd.narrow_bf16(scaled!(&pair[0]), scaled!(&pair[1])));
+                    }
+                }
+                _ => {
+                    for ((column, count), line) in runs::<1>(width).zip(lines) {
+                        self.store(simd, column, count, scaled!(line));
+                    }
+                }
+            }
         }
     }
 

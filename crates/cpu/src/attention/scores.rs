@@ -91,16 +91,49 @@ impl ScoreRow<'_> {
         simd: S,
         kernel: &Kernel,
         scores: &mut [Line],
+        slopes: Option<&mut [Line]>,
+    ) -> f32 {
+        let is_plain = !self.sight.is_masked && kernel.softcap.is_none() && kernel.scale >= f32::MIN_POSITIVE;
+        let factor = match is_plain {
+            true => kernel.scale,
+            false => simd.enter(
+                #[inline(always)]
+                // SAFETY: as for this function.
+                || unsafe { self.transform(simd, kernel, scores, slopes) },
+            ),
+        };
+        let (visible, vectors, hidden) = (&self.sight.keys, score_vectors(self.keys), simd.splat(f32::NEG_INFINITY));
+        for index in vectors.start..vectors.end.min(visible.start.div_ceil(LANES)) {
+            scores[index] =
+                simd.line(simd.keep_first(visible.start - index * LANES, hidden, simd.read(&scores[index])));
+        }
+        for index in vectors.start.max(visible.end / LANES)..vectors.end {
+            scores[index] = simd.line(simd.keep_first(
+                visible.end.saturating_sub(index * LANES),
+                simd.read(&scores[index]),
+                hidden,
+            ));
+        }
+        factor
+    }
+
+    /// The vectors that hold a visible key.
+    #[inline(always)]
+    pub fn seen(&self) -> Range<usize> {
+        let visible = &self.sight.keys;
+        if visible.is_empty() { 0..0 } else { visible.start / LANES..visible.end.div_ceil(LANES) }
+    }
+
+    #[inline(always)]
+    unsafe fn transform<S: Simd>(
+        &self,
+        simd: S,
+        kernel: &Kernel,
+        scores: &mut [Line],
         mut slopes: Option<&mut [Line]>,
     ) -> f32 {
-        let (visible, vectors) = (&self.sight.keys, score_vectors(self.keys));
-        let (hidden, mut factor) = (simd.splat(f32::NEG_INFINITY), kernel.scale);
-        let seen = if visible.is_empty() {
-            vectors.end..vectors.end
-        } else {
-            visible.start / LANES..visible.end.div_ceil(LANES)
-        };
-
+        let (visible, hidden, mut factor) = (&self.sight.keys, simd.splat(f32::NEG_INFINITY), kernel.scale);
+        let seen = self.seen();
         if let Some(cap) = kernel.softcap {
             for index in seen.clone() {
                 let unit = tanh(simd, simd.mul(simd.read(&scores[index]), simd.splat(factor / cap)));
@@ -129,16 +162,6 @@ impl ScoreRow<'_> {
             factor = 1.0;
         }
 
-        if *visible != (vectors.start * LANES..vectors.end * LANES) {
-            for index in (vectors.start..seen.start).chain(seen.end..vectors.end) {
-                scores[index] = simd.line(hidden);
-            }
-            if !seen.is_empty() {
-                let (first, last) = (seen.start, seen.end - 1);
-                scores[first] = simd.line(simd.keep_first(visible.start % LANES, hidden, simd.read(&scores[first])));
-                scores[last] = simd.line(simd.keep_first(visible.end - last * LANES, simd.read(&scores[last]), hidden));
-            }
-        }
         factor
     }
 
@@ -155,12 +178,12 @@ impl ScoreRow<'_> {
     }
 }
 
-/// The largest of whole pairs of vectors. It is finite even if all are hidden, which keeps ∞ - ∞ away.
+/// The largest in each lane of whole pairs of vectors. It is finite even if all are hidden, which keeps ∞ - ∞ away.
 #[inline(always)]
-pub fn largest<S: Simd>(simd: S, scores: &[Line]) -> f32 {
+pub fn largest<S: Simd>(simd: S, scores: &[Line]) -> S::Vector {
     let (mut even, mut odd) = (simd.splat(f32::MIN), simd.splat(f32::MIN));
     for pair in scores.chunks_exact(2) {
         (even, odd) = (simd.max(simd.read(&pair[0]), even), simd.max(simd.read(&pair[1]), odd));
     }
-    simd.max_lanes(simd.max(even, odd))
+    simd.max(even, odd)
 }

@@ -107,9 +107,11 @@ impl Simd for Avx2 {
             (high << 8 | low) as u16
         }
 
-        fn add_neighbours(self, a: Halves, b: Halves) -> Halves {
-            let crossed = both!(_mm256_castps_pd, both!(_mm256_hadd_ps, [a[0], b[0]], [a[1], b[1]]));
-            both!(_mm256_castpd_ps, both!(_mm256_permute4x64_pd::<0b11_01_10_00>, crossed))
+        fn deinterleave(self, a: Halves, b: Halves) -> [Halves; 2] {
+            let even = both!(_mm256_castps_pd, both!(_mm256_shuffle_ps::<0b10_00_10_00>, [a[0], b[0]], [a[1], b[1]]));
+            let odd = both!(_mm256_castps_pd, both!(_mm256_shuffle_ps::<0b11_01_11_01>, [a[0], b[0]], [a[1], b[1]]));
+            let even = both!(_mm256_castpd_ps, both!(_mm256_permute4x64_pd::<0b11_01_10_00>, even));
+            [even, both!(_mm256_castpd_ps, both!(_mm256_permute4x64_pd::<0b11_01_10_00>, odd))]
         }
 
         fn sum_lanes(self, a: Halves) -> f32 {

@@ -58,8 +58,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn select(self, mask: u16, set: Self::Vector, clear: Self::Vector) -> Self::Vector;
     /// Bit `i` is set where lane `i` of the two is equal.
     fn equal(self, a: Self::Vector, b: Self::Vector) -> u16;
-    /// The sums of neighbouring lanes: eight from `a`, then eight from `b`.
-    fn add_neighbours(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// The even lanes of `a` and then `b`, and their odd lanes.
+    fn deinterleave(self, a: Self::Vector, b: Self::Vector) -> [Self::Vector; 2];
     fn sum_lanes(self, a: Self::Vector) -> f32;
     fn max_lanes(self, a: Self::Vector) -> f32;
     fn transpose(self, square: &mut [Self::Vector; LANES]);
@@ -158,6 +158,37 @@ pub trait Simd: Copy + Send + Sync + 'static {
             FloatFormat::F16 => self.narrow_f16(numbers, numbers),
             FloatFormat::Bf16 => self.narrow_bf16(numbers, numbers),
         }
+    }
+
+    /// The sums of neighbouring lanes, or the `LARGEST` of each two: eight from `a`, then eight from `b`.
+    #[inline(always)]
+    fn fold_neighbours<const LARGEST: bool>(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        let [even, odd] = self.deinterleave(a, b);
+        if LARGEST { self.max(even, odd) } else { self.add(even, odd) }
+    }
+
+    /// Folds every four lanes into one: four from each vector in turn.
+    #[inline(always)]
+    fn fold_fours<const LARGEST: bool>(self, [a, b, c, d]: [Self::Vector; 4]) -> Self::Vector {
+        self.fold_neighbours::<LARGEST>(self.fold_neighbours::<LARGEST>(a, b), self.fold_neighbours::<LARGEST>(c, d))
+    }
+
+    /// Lane `i` is the sum of the lanes of row `i`, or the `LARGEST`. It costs less than six reductions of their own.
+    #[inline(always)]
+    fn fold_rows<const LARGEST: bool>(self, rows: &[Line; 6]) -> Self::Vector {
+        let first = self.fold_fours::<LARGEST>([
+            self.read(&rows[0]),
+            self.read(&rows[1]),
+            self.read(&rows[2]),
+            self.read(&rows[3]),
+        ]);
+        let second = self.fold_fours::<LARGEST>([
+            self.read(&rows[4]),
+            self.read(&rows[5]),
+            self.read(&rows[4]),
+            self.read(&rows[5]),
+        ]);
+        self.fold_fours::<LARGEST>([first, second, first, second])
     }
 
     /// The first `count` lanes of `vector`, and `rest` in the others.

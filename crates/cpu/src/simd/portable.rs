@@ -124,9 +124,9 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn add_neighbours(self, a: Lanes, b: Lanes) -> Lanes {
+    fn deinterleave(self, a: Lanes, b: Lanes) -> [Lanes; 2] {
         let both = [a, b];
-        each(|i| both.as_flattened()[2 * i] + both.as_flattened()[2 * i + 1])
+        [0, 1].map(|parity| each(|i| both.as_flattened()[2 * i + parity]))
     }
 
     #[inline(always)]
@@ -161,9 +161,8 @@ impl Simd for Portable {
 
     #[inline(always)]
     fn narrow_bf16(self, first: Lanes, second: Lanes) -> Lanes {
-        let numbers = [first, second];
-        let numbers = numbers.as_flattened();
-        self.pair_bf16(each(|i| numbers[2 * i]), each(|i| numbers[2 * i + 1]))
+        let [even, odd] = self.deinterleave(first, second);
+        self.pair_bf16(even, odd)
     }
 
     #[inline(always)]

@@ -12,6 +12,7 @@ use std::ops::Range;
 
 pub use half::{bf16, f16};
 pub use options::{Alignment, Gradients, LogSumExp, Options, Packed, Upstream};
+use tensor::Axes;
 pub use tensor::{Dtype, Element, Layout, Tensor, TensorMut};
 use visibility::Visibility;
 
@@ -80,7 +81,7 @@ pub struct Sizes {
 pub struct Attention<'a> {
     inputs: [Tensor<'a>; 3],
     options: Options<'a>,
-    batch: Vec<usize>,
+    batch: Axes<usize>,
     sizes: Sizes,
     visibility: Visibility<'a>,
 }
@@ -247,7 +248,7 @@ impl<'a> Attention<'a> {
 }
 
 /// The leading axes of the result, or what is wrong with those of query, key and value.
-fn broadcast(layouts: [&Layout; 3], grouped_queries: bool) -> Result<Vec<usize>, &'static str> {
+fn broadcast(layouts: [&Layout; 3], grouped_queries: bool) -> Result<Axes<usize>, &'static str> {
     let rank = layouts.iter().map(|layout| layout.shape().len()).max().unwrap_or(0);
     let length_of = |axis: usize| {
         let lengths @ [query, key, value] = layouts.map(|layout| layout.length_from_end(axis));

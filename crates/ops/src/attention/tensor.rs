@@ -3,6 +3,7 @@
 use std::fmt;
 
 use half::{bf16, f16};
+use smallvec::{SmallVec, smallvec};
 
 use super::Error;
 use crate::FloatFormat;
@@ -79,13 +80,16 @@ macro_rules! elements {
 elements!(f32 => Dtype::F32, f64 => Dtype::F64, bool => Dtype::Bool);
 elements!(f16 => Dtype::Float(FloatFormat::F16), bf16 => Dtype::Float(FloatFormat::Bf16));
 
+/// One number for each axis. Small calls would notice an allocation.
+pub(super) type Axes<T> = SmallVec<[T; 5]>;
+
 /// Where each element of an array is, counted in elements from the lowest address.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Layout {
     dtype: Dtype,
-    shape: Vec<usize>,
+    shape: Axes<usize>,
     /// 0 on an axis of length 1, so that such an axis broadcasts.
-    strides: Vec<isize>,
+    strides: Axes<isize>,
     origin: usize,
     span: usize,
 }
@@ -99,7 +103,7 @@ impl Layout {
             return Err(unfit());
         }
         let is_empty = shape.contains(&0);
-        let strides: Vec<isize> = shape
+        let strides: Axes<isize> = shape
             .iter()
             .zip(strides)
             .map(|(&length, &stride)| if length > 1 && !is_empty { stride } else { 0 })
@@ -115,7 +119,7 @@ impl Layout {
 
     /// Row-major, with no gaps.
     pub fn contiguous(dtype: Dtype, shape: &[usize]) -> Result<Self, Error> {
-        let mut strides = vec![1_isize; shape.len()];
+        let mut strides: Axes<isize> = smallvec![1; shape.len()];
         for axis in (1..shape.len()).rev() {
             strides[axis - 1] = strides[axis].saturating_mul(shape[axis].try_into().unwrap_or(isize::MAX));
         }
@@ -123,11 +127,13 @@ impl Layout {
     }
 
     /// The type of the elements.
+    #[inline]
     pub fn dtype(&self) -> Dtype {
         self.dtype
     }
 
     /// The length of each axis.
+    #[inline]
     pub fn shape(&self) -> &[usize] {
         &self.shape
     }
@@ -158,22 +164,26 @@ impl Layout {
     }
 
     /// The length of an axis counted from the end, where the last is 1. A missing axis has length 1.
+    #[inline]
     pub fn length_from_end(&self, axis: usize) -> usize {
         self.shape.len().checked_sub(axis).map_or(1, |axis| self.shape[axis])
     }
 
     /// The stride of an axis counted from the end. A missing axis has stride 0.
+    #[inline]
     pub fn stride_from_end(&self, axis: usize) -> isize {
         self.strides.len().checked_sub(axis).map_or(0, |axis| self.strides[axis])
     }
 
     /// The place of the first element of the matrix that serves `head`, a row-major index into `batch`. An axis that
     /// is shorter than the batch's is shared by consecutive indices, which covers broadcasting and grouped queries.
+    #[inline]
     pub fn head_origin(&self, batch: &[usize], mut head: usize) -> isize {
         let mut place = self.origin as isize;
         for (axis, &length) in (3..).zip(batch.iter().rev()) {
-            place += (head % length / (length / self.length_from_end(axis))) as isize * self.stride_from_end(axis);
-            head /= length;
+            let (index, own) = (if head < length { head } else { head % length }, self.length_from_end(axis));
+            place += if own == length { index } else { index / (length / own) } as isize * self.stride_from_end(axis);
+            head = if head < length { 0 } else { head / length };
         }
         place
     }
@@ -194,7 +204,7 @@ impl Layout {
 
     fn check_no_overlap(&self) -> Result<(), Error> {
         let axes = self.strides.iter().zip(&self.shape).filter(|(_, length)| **length > 1 && self.span > 0);
-        let mut axes: Vec<(usize, usize)> = axes.map(|(stride, &length)| (stride.unsigned_abs(), length)).collect();
+        let mut axes: Axes<(usize, usize)> = axes.map(|(stride, &length)| (stride.unsigned_abs(), length)).collect();
         axes.sort_unstable();
         let nested =
             axes.iter().try_fold(1, |span, &(stride, length)| (stride >= span).then(|| span + stride * (length - 1)));

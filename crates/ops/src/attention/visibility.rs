@@ -2,16 +2,21 @@
 
 use std::ops::Range;
 
-use super::{Alignment, Error, Options, Sizes};
+use super::{Alignment, Axes, Error, Options, Sizes};
+
+/// More than any distance between a query and a key.
+const FAR: i64 = 1 << 40;
 
 #[derive(Clone, Debug)]
 pub struct Visibility<'a> {
     causal: bool,
-    window: Option<usize>,
-    alignment: Alignment,
+    /// The window, or more than any distance.
+    reach: i64,
+    /// `None` for [`Alignment::End`].
+    offset: Option<i64>,
     key_lengths: Option<&'a [usize]>,
     /// The first query and the first key of each sequence, and then the ends.
-    starts: Vec<[usize; 2]>,
+    starts: Axes<[usize; 2]>,
     /// The heads that each key length covers.
     heads_per_length: usize,
 }
@@ -50,7 +55,7 @@ impl<'a> Visibility<'a> {
                 key_lengths_packed.len()
             )
         })?;
-        let (mut starts, mut end) = (vec![[0; 2]], [0_usize; 2]);
+        let (mut starts, mut end) = (Axes::from_slice(&[[0; 2]]), [0_usize; 2]);
         for (&queries, &keys) in query_lengths.iter().zip(key_lengths_packed) {
             end = [end[0].saturating_add(queries), end[1].saturating_add(keys)];
             starts.push(end);
@@ -61,21 +66,25 @@ impl<'a> Visibility<'a> {
                 end[0], end[1]
             )
         })?;
-        Ok(Self { causal, window, alignment, key_lengths, starts, heads_per_length: heads / first_axis.max(1) })
+        let offset = match alignment {
+            Alignment::Offset(offset) => Some(offset as i64),
+            Alignment::End => None,
+        };
+        Error::unless(offset.is_none_or(|offset| offset.unsigned_abs() <= u32::MAX.into()), || {
+            "a causal offset must be within ±2³²".into()
+        })?;
+        let reach = window.map_or(FAR, |window| i64::try_from(window).unwrap_or(FAR).min(FAR));
+        Ok(Self { causal, reach, offset, key_lengths, starts, heads_per_length: heads / first_axis.max(1) })
     }
 
     #[inline]
     pub fn keys(&self, head: usize, query: usize) -> Range<usize> {
-        let next = self.starts.partition_point(|start| start[0] <= query);
+        let next = if self.starts.len() == 2 { 1 } else { self.starts.partition_point(|start| start[0] <= query) };
         let ([first_query, first_key], [query_end, key_end]) = (self.starts[next - 1], self.starts[next]);
-        let keys =
-            self.key_lengths.map_or(key_end - first_key, |lengths| lengths[head / self.heads_per_length]) as i128;
-        let position = match self.alignment {
-            Alignment::Offset(offset) => (query - first_query) as i128 + offset as i128,
-            Alignment::End => keys - (query_end - query) as i128,
-        };
-        let reach = self.window.map_or(i128::from(u64::MAX), |window| window as i128);
-        let (start, end) = (position + 1 - reach, position + if self.causal { 1 } else { reach });
+        let keys = self.key_lengths.map_or(key_end - first_key, |lengths| lengths[head / self.heads_per_length]) as i64;
+        let position =
+            self.offset.map_or(keys - (query_end - query) as i64, |offset| (query - first_query) as i64 + offset);
+        let (start, end) = (position + 1 - self.reach, position + if self.causal { 1 } else { self.reach });
         first_key + start.clamp(0, keys) as usize..first_key + end.clamp(0, keys) as usize
     }
 }

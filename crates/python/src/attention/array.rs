@@ -6,22 +6,10 @@ use monojog_cpu::attention::{Dtype, Layout, Tensor, TensorMut};
 use monojog_ops::FloatFormat;
 use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::{PyTypeError, PyValueError};
-use pyo3::intern;
+
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 
-use super::exception;
-
-const DTYPES: [(&str, Dtype); 5] = [
-    ("float32", Dtype::F32),
-    ("bfloat16", Dtype::Float(FloatFormat::Bf16)),
-    ("float16", Dtype::Float(FloatFormat::F16)),
-    ("float64", Dtype::F64),
-    ("bool", Dtype::Bool),
-];
-
-/// `torch.Tensor`, and its objects for `DTYPES`.
-static TORCH: PyOnceLock<(Py<PyAny>, Vec<Py<PyAny>>)> = PyOnceLock::new();
+use super::{dlpack, exception};
 
 /// An array's memory, which stays alive with `owner`. As with NumPy's and PyTorch's own functions, other threads must
 /// leave the array alone during a call.
@@ -105,35 +93,19 @@ fn describe_numpy(array: &Bound<'_, PyUntypedArray>, name: &str) -> PyResult<(*m
     Ok((first.cast(), Layout::new(dtype, array.shape(), &strides).map_err(exception)?))
 }
 
-/// Asking the tensor itself takes a fraction of the time of a DLPack export, which matters for small calls.
 fn describe_torch(tensor: &Bound<'_, PyAny>, name: &str) -> PyResult<(*mut u8, Layout)> {
-    let py = tensor.py();
-    let (class, dtypes) = TORCH.get_or_try_init(py, || {
-        let torch = py.import("torch")?;
-        let dtypes = DTYPES.iter().map(|(name, _)| Ok(torch.getattr(*name)?.unbind())).collect::<PyResult<_>>()?;
-        PyResult::Ok((torch.getattr("Tensor")?.unbind(), dtypes))
-    })?;
-    if !tensor.is_instance(class.bind(py))? {
-        return Err(PyTypeError::new_err(format!("{name} must be a torch.Tensor, not {}", tensor.get_type().name()?)));
-    }
-    if !tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
-        return Err(PyValueError::new_err(format!(
-            "{name} is on {}, but must be on the CPU",
-            tensor.getattr("device")?
-        )));
-    }
-    let own = tensor.getattr(intern!(py, "dtype"))?;
-    let dtype = dtypes.iter().position(|known| own.is(known)).ok_or_else(|| unsupported(name, &own))?;
-    let describe = || {
-        let shape: Vec<usize> = tensor.getattr(intern!(py, "shape"))?.extract()?;
-        let strides: Vec<isize> = tensor.call_method0(intern!(py, "stride"))?.extract()?;
-        let first: usize = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
-        if (first == 0 && !shape.contains(&0)) || tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()? {
-            return Err(PyValueError::new_err("its numbers are not in memory"));
+    match dlpack::describe(tensor) {
+        Ok(Some(described)) => Ok(described),
+        Ok(None) => Err(unsupported(name, &tensor.getattr("dtype")?)),
+        Err(_) if !tensor.getattr("is_cpu")?.is_truthy()? => {
+            Err(PyValueError::new_err(format!("{name} is on {}, but must be on the CPU", tensor.getattr("device")?)))
         }
-        Ok((first as *mut u8, Layout::new(DTYPES[dtype].1, &shape, &strides).map_err(exception)?))
-    };
-    describe().map_err(|cause| {
-        PyValueError::new_err(format!("{name} must be an ordinary dense tensor ({})", cause.value(py)))
-    })
+        Err(cause) => {
+            let cause = cause.value(tensor.py()).to_string();
+            Err(PyValueError::new_err(format!(
+                "{name} must be an ordinary dense tensor ({})",
+                cause.lines().next().unwrap_or_default()
+            )))
+        }
+    }
 }

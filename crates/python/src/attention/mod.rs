@@ -4,6 +4,7 @@
 //! unless `dtype` names another.
 
 mod array;
+mod dlpack;
 mod options;
 mod runtime;
 

@@ -27,34 +27,37 @@ impl OwnedOptions {
             key_lengths,
             sequence_lengths,
             key_sequence_lengths,
-        ] = options.extract::<[Bound<'_, PyAny>; 11]>()?;
+        ] = &options.iter().collect::<Vec<_>>()[..]
+        else {
+            return Err(PyValueError::new_err("there are 11 options"));
+        };
         let alignment = match causal_offset.cast::<PyString>() {
             Ok(text) if text == "end" => Alignment::End,
-            _ => Alignment::Offset(extract(&causal_offset, "causal_offset", "an integer or \"end\"")?),
+            _ => Alignment::Offset(extract(causal_offset, "causal_offset", "an integer or \"end\"")?),
         };
         let plain = Options {
-            causal: extract(&is_causal, "is_causal", "a bool")?,
-            window: extract(&window, "window", WHOLE)?,
+            causal: extract(is_causal, "is_causal", "a bool")?,
+            window: extract(window, "window", WHOLE)?,
             alignment,
-            scale: extract(&scale, "scale", NUMBER)?,
-            softcap: extract(&softcap, "softcap", NUMBER)?,
+            scale: extract(scale, "scale", NUMBER)?,
+            softcap: extract(softcap, "softcap", NUMBER)?,
             dropout: Some(Dropout {
-                probability: extract(&dropout_p, "dropout_p", NUMBER)?,
-                seed: extract(&seed, "seed", WHOLE)?,
+                probability: extract(dropout_p, "dropout_p", NUMBER)?,
+                seed: extract(seed, "seed", WHOLE)?,
             }),
-            grouped_queries: extract(&enable_gqa, "enable_gqa", "a bool")?,
+            grouped_queries: extract(enable_gqa, "enable_gqa", "a bool")?,
             ..Default::default()
         };
         let lengths =
             |values: &Bound<'_, PyAny>, name: &str| (!values.is_none()).then(|| integers(values, name)).transpose();
         let packed = match (
-            lengths(&sequence_lengths, "sequence_lengths")?,
-            lengths(&key_sequence_lengths, "key_sequence_lengths")?,
+            lengths(sequence_lengths, "sequence_lengths")?,
+            lengths(key_sequence_lengths, "key_sequence_lengths")?,
         ) {
             (None, Some(_)) => return Err(PyValueError::new_err("key_sequence_lengths needs sequence_lengths")),
             (queries, keys) => queries.map(|queries| (queries, keys)),
         };
-        Ok(Self { plain, key_lengths: lengths(&key_lengths, "key_lengths")?, packed })
+        Ok(Self { plain, key_lengths: lengths(key_lengths, "key_lengths")?, packed })
     }
 
     pub fn with_mask<'a>(&'a self, mask: Option<Tensor<'a>>) -> Options<'a> {

@@ -254,8 +254,8 @@ impl<'a, S: Simd> Problem<'a, S> {
         // SAFETY: the operands hold every key that the chunk sees, and its rows of dQ are this thread's.
         unsafe {
             for (index, query) in self.queries[rows.clone()].iter().enumerate() {
-                self.rows[0].row(query.place).copy_to(simd, &queries, index);
-                self.rows[1].row(query.place).copy_to(simd, &gradients, index);
+                self.rows[0].copy_row(simd, query.place, &queries, index);
+                self.rows[1].copy_row(simd, query.place, &gradients, index);
             }
             // Tiles have an even height, so that a pair of rows never spans two.
             for first in (0..count).step_by(S::TILE_ROWS) {
@@ -318,8 +318,7 @@ impl<'a, S: Simd> Problem<'a, S> {
                 changes,
             ),
         }
-        let visible = &row.sight.keys;
-        let seen = visible.start / LANES..if visible.is_empty() { 0 } else { visible.end.div_ceil(LANES) };
+        let (visible, seen) = (&row.sight.keys, row.seen());
         if let Some(sums) = self.wanted.mask.map(|mask| mask.row(row.query.place)) {
             for index in seen.clone() {
                 let (column, count) = (row.block * BLOCK_KEYS + index * LANES, LANES.min(visible.end - index * LANES));
@@ -383,13 +382,12 @@ impl<'a, S: Simd> Problem<'a, S> {
                     let sums = &sums[key / BLOCK_KEYS * size * stride + key % BLOCK_KEYS / LANES..];
                     for (column, count) in vectors(size) {
                         let mut square = [simd.zero(); LANES];
-                        for (index, vector) in square.iter_mut().enumerate().take(count) {
-                            *vector = simd.mul(simd.read(&sums[(column + index) * stride]), simd.splat(factor));
+                        for (index, vector) in square.iter_mut().enumerate() {
+                            *vector = simd
+                                .mul(simd.read(&sums[(column + index.min(count - 1)) * stride]), simd.splat(factor));
                         }
                         simd.transpose(&mut square);
-                        for (index, &vector) in square.iter().enumerate().take(key_count) {
-                            to.row([key + index, 0]).store(simd, column, count, vector);
-                        }
+                        to.store_square(simd, [key, column], [key_count, count], square);
                     }
                 }
             },
@@ -465,21 +463,32 @@ fn narrow_rows<S: Simd>(simd: S, format: FloatFormat, rows: &mut [Line], keys: &
 /// Writes the transpose of `count` rows as a left operand, whose rows are their columns.
 #[inline(always)]
 unsafe fn transpose<S: Simd>(simd: S, rows: &Rows, count: usize, to: &mut [Line]) {
-    let (format, depth) = (rows.format, line_depth(rows.format));
+    let depth = line_depth(rows.format);
     for (line, first) in (0..count).step_by(LANES * depth).enumerate() {
+        // Rows past the last are never multiplied, but for the partner of an odd last one, which must be zero.
+        let row = |index: usize| (first + index).min(count - 1);
         for column in (0..rows.width).step_by(LANES) {
             let mut square = [simd.zero(); LANES];
+            let (start, stride) = (rows.address(0, column), ROW_LINES * size_of::<Line>());
             for (index, vector) in square.iter_mut().enumerate() {
-                let mut pair = [simd.zero(); 2];
-                for (row, numbers) in (first + index * depth..count).zip(&mut pair[..depth]) {
-                    // SAFETY: a row's storage is whole vectors.
-                    *numbers = unsafe { simd.load_as(format, rows.address(row, column)) };
-                }
-                *vector = pack_line(simd, format, pair[0], pair[1]);
+                // SAFETY: a row's storage is whole vectors, and has one to spare.
+                *vector = unsafe {
+                    if depth == 1 {
+                        simd.load(start.add(row(index) * stride))
+                    } else {
+                        let partner = if first + 2 * index + 1 < count {
+                            simd.load(start.add(row(2 * index + 1) * stride))
+                        } else {
+                            simd.zero()
+                        };
+                        simd.interleave_halves(simd.load(start.add(row(2 * index) * stride)), partner)[0]
+                    }
+                };
             }
             simd.transpose(&mut square);
+            let to = &mut to[column * ROW_LINES + line..][..(LANES - 1) * ROW_LINES + 1];
             for (index, vector) in square.into_iter().enumerate() {
-                to[(column + index) * ROW_LINES + line] = simd.line(vector);
+                to[index * ROW_LINES] = simd.line(vector);
             }
         }
     }

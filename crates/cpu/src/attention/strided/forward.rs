@@ -108,6 +108,10 @@ impl<C: Simd> Group for StridedGroup<'_, C> {
         self.call.queries(self.problem, self.rows.clone(), self.chosen)
     }
 
+    fn most_keys(&self) -> usize {
+        self.call.sizes.keys
+    }
+
     fn packing_lines(&self) -> usize {
         let kernel = &self.call.kernel;
         BlockRows::lines(kernel.activations, kernel.key_size) + BlockRows::lines(kernel.activations, kernel.value_size)
@@ -116,7 +120,7 @@ impl<C: Simd> Group for StridedGroup<'_, C> {
     #[inline(always)]
     unsafe fn load<S: Simd>(&self, simd: S, query: &Query<'_>, to: &Rows, index: usize) {
         // SAFETY: the query's row is as wide as `to`.
-        unsafe { self.query.row(query.place).copy_to(simd, to, index) };
+        unsafe { self.query.copy_row(simd, query.place, to, index) };
     }
 
     unsafe fn block<S: Simd>(

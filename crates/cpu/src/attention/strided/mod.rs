@@ -17,11 +17,11 @@ use crate::pool::{MAX_THREADS, OpenMpParallel, Pool};
 use crate::watch::{Interrupt, Watch};
 
 /// A call with fewer multiply-adds than this is done sooner than another thread can be told.
-const PARALLEL_WORK: usize = 1 << 18;
+const PARALLEL_WORK: usize = 1 << 17;
 /// A call with fewer than this is over before anyone could interrupt it.
 const WATCHED_WORK: usize = 1 << 27;
 /// The cost of reading a key, as that of so many queries.
-const ROWS_PER_READ: usize = 8;
+const ROWS_PER_READ: usize = 4;
 
 /// The threads and the working memory that calls run on. Keep one for many calls.
 ///

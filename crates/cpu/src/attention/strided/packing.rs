@@ -39,9 +39,8 @@ impl<'a> BlockRows<'a> {
 
     /// As the scores of `queries` queries need them.
     pub fn as_keys<S: Simd>(&self, simd: S, queries: usize, to: &mut [Line]) -> Keys<'a> {
-        let is_whole_vectors =
-            self.rows.strides()[1] == 1 && self.layout.size.is_multiple_of(LANES * line_depth(self.layout.format));
-        if is_whole_vectors && queries <= QUERIES_FOR_KEYS_IN_PLACE {
+        let fits = self.rows.strides()[1] == 1 && Keys::fits_in_place(self.layout.size, self.layout.format);
+        if fits && queries <= QUERIES_FOR_KEYS_IN_PLACE {
             return Keys::InPlace(self.rows);
         }
         let (layout, start) = (self.layout, to[..Self::lines(self.layout.format, self.layout.size)].as_mut_ptr());
