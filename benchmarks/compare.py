@@ -1,6 +1,7 @@
 """Times Monojog beside llama.cpp, ik_llama.cpp and transformers, on bf16 weights, and prints Markdown tables.
 
-The engines take turns in each round, and each figure is the median of the rounds. Let nothing else run meanwhile.
+The engines take short turns, since a shared machine's speed drifts, and each figure is the median of the rounds. A peer
+that the first round leaves far behind sits out the rest. Let nothing else run meanwhile.
 """
 
 import argparse
@@ -18,6 +19,8 @@ from engines import Rates, Workload
 from models import Model
 
 ROOT = Path(__file__).resolve().parents[1]
+CLOSE = 0.85
+"""A peer stays in if its prefill or its decoding reaches this share of the best peer's."""
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -30,7 +33,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--prompt", type=int, default=512)
     parser.add_argument("--generate", type=int, default=64)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
     return parser.parse_args()
 
 
@@ -62,15 +65,22 @@ def limits(info: dict[str, Any], ceilings: list[dict[str, Any]], workload: Workl
 
 def compare_rates(arguments: argparse.Namespace, model: Model, workload: Workload) -> None:
     samples: dict[str, list[Rates]] = defaultdict(list)
-    ceilings, peak = [], 0
+    ceilings, peak, contenders = [], 0, peers(arguments, model, workload)
     for _ in range(arguments.rounds):
+        for name, run in contenders.items():
+            samples[name].append(run())
+        firsts = [samples[name][0] for name in contenders]
+        bar = Rates(CLOSE * max(r.prefill for r in firsts), CLOSE * max(r.decode for r in firsts))
+        contenders = {
+            name: run
+            for name, run in contenders.items()
+            if samples[name][0].prefill >= bar.prefill or samples[name][0].decode >= bar.decode
+        }
         report, peak_bytes = engines.monojog_bench(arguments.monojog, model, workload)
         samples["Monojog"].append(Rates(report["prefill_tokens_per_s"], report["decode_tokens_per_s"]))
         peak = max(peak, peak_bytes)
         brief = Workload(1, 1, workload.threads)
         ceilings.append(engines.monojog_bench(arguments.monojog, model, brief, "--ceilings")[0]["ceilings"])
-        for name, run in peers(arguments, model, workload).items():
-            samples[name].append(run())
 
     info = report["info"]
     print(f"## {model.name}, {info['instruction_set']}, {workload.threads} threads\n")
@@ -94,7 +104,7 @@ def compare_starts(arguments: argparse.Namespace, model: Model) -> None:
     starts = {"Monojog": partial(engines.monojog_start, arguments.monojog)}
     if arguments.llama_cpp:
         starts["llama.cpp"] = partial(engines.llama_cpp_start, arguments.llama_cpp)
-    rounds = [[start(model, arguments.threads) for start in starts.values()] for _ in range(3 * arguments.rounds)]
+    rounds = [[start(model, arguments.threads) for start in starts.values()] for _ in range(arguments.rounds)]
     seconds = (f"{name} {median(times):.2f} s" for name, *times in zip(starts, *rounds, strict=True))
     print(f"Start to first token: {', '.join(seconds)}.\n", flush=True)
 

@@ -57,7 +57,7 @@ def execute(command: Command) -> Finished:
 def monojog_bench(binary: Path, model: Model, workload: Workload, *extra: str) -> tuple[dict[str, Any], int]:
     """The report of `monojog bench`, and its peak memory."""
     sizes = ["--prompt", workload.prompt, "--generate", workload.generate, "--threads", workload.threads]
-    finished = execute([binary, "bench", "-m", model.folder, "--json", "--runs", 3, *map(str, sizes), *extra])
+    finished = execute([binary, "bench", "-m", model.folder, "--json", "--runs", 1, *map(str, sizes), *extra])
     return json.loads(finished.output), finished.peak_bytes
 
 
@@ -75,9 +75,9 @@ def ik_llama_cpp(folder: Path, model: Model, workload: Workload, *flags: str) ->
 
 def _llama_bench(folder: Path, model: Model, workload: Workload, flags: Command) -> list[float]:
     assert model.gguf, "the GGUF file is made by llama.cpp's converter: give --llama-cpp"
-    command: Command = [folder / "build/bin/llama-bench", "-m", model.gguf, "-t", workload.threads, "-r", 3]
+    command: Command = [folder / "build/bin/llama-bench", "-m", model.gguf, "-t", workload.threads, "-r", 1]
     output = execute([*command, "-o", "json", *flags]).output
-    return [sorted(test["samples_ts"])[1] for test in json.loads(output[output.index("[") :])]
+    return [test["avg_ts"] for test in json.loads(output[output.index("[") :])]
 
 
 def transformers(model: Model, workload: Workload, dtype: str) -> Rates:

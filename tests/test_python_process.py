@@ -16,6 +16,7 @@ model = monojog.Model(sys.argv[1], threads=2)
 ENDLESS = {
     "generate": "model.generate([1], ignore_eos=True)",
     "logits": "model.logits([1] * 1_000_000, last=1)",
+    "inspect": "model.inspect([1] * 1_000_000, [0], [0], rows=[-1])",
     "attention": "monojog.attention(*[np.broadcast_to(np.float32(1), (4000, 20000, 1))] * 3)",
     "attention in f64": "monojog.attention(*[np.ones((500_000, 8))] * 3)",
 }

@@ -4,8 +4,12 @@
 
 mod bench;
 mod chat;
+mod explain;
 mod info;
+mod input;
+mod inspect;
 mod model;
+mod report;
 mod run;
 mod terminal;
 
@@ -27,6 +31,10 @@ struct Arguments {
 enum Command {
     /// Reply to a prompt or to piped input; with neither, chat
     Run(run::Arguments),
+    /// Work through attention step by step, on small matrices or a real model
+    Explain(explain::Arguments),
+    /// Show what a model attends to
+    Inspect(inspect::Arguments),
     /// Show a model's shape and memory, and how this machine runs it
     Info(info::Arguments),
     /// Time prefill and decoding
@@ -37,6 +45,8 @@ enum Command {
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     let outcome = match Arguments::try_parse_from(arguments).map(|arguments| arguments.command) {
         Ok(Command::Run(arguments)) => run::main(&arguments),
+        Ok(Command::Explain(arguments)) => explain::main(&arguments),
+        Ok(Command::Inspect(arguments)) => inspect::main(&arguments),
         Ok(Command::Info(arguments)) => info::main(&arguments),
         Ok(Command::Bench(arguments)) => bench::main(&arguments),
         Err(usage) => {

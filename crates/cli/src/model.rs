@@ -21,6 +21,11 @@ pub struct ModelArguments {
 }
 
 impl ModelArguments {
+    /// Whether any of them differs from its default.
+    pub fn is_given(&self) -> bool {
+        self.model != DEFAULT_MODEL || self.dtype != Dtype::Auto || self.threads.is_some()
+    }
+
     pub fn options(&self) -> LoadOptions {
         let mut options = LoadOptions { dtype: self.dtype, threads: self.threads, ..Default::default() };
         options.hub.on_download = Some(terminal::download_progress());

@@ -1,17 +1,14 @@
 //! `monojog run`.
 
-use std::io::{self, IsTerminal, Read};
+use std::io::{self, IsTerminal};
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::Args;
 use monojog::{FinishReason, GenerateOptions, Message, Model, Prompt, Reply};
 
 use crate::model::ModelArguments;
-use crate::{chat, terminal};
-
-/// The most that is read from a pipe, in MiB.
-const INPUT_LIMIT: usize = 64;
+use crate::{chat, input, terminal};
 
 #[derive(Args)]
 #[command(allow_negative_numbers = true)]
@@ -86,7 +83,7 @@ impl GenerationArguments {
 pub fn main(arguments: &Arguments) -> Result<()> {
     let interactive = arguments.prompt.is_none() && io::stdin().is_terminal();
     ensure!(!(interactive && arguments.json), "--json needs a prompt or piped input");
-    let parts = [arguments.prompt.clone(), piped_input()?];
+    let parts = [arguments.prompt.clone(), input::piped()?];
     let text = parts.into_iter().flatten().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n\n");
     ensure!(interactive || !text.is_empty(), "the prompt is empty; give one as an argument, or pipe it in");
 
@@ -109,20 +106,6 @@ pub fn main(arguments: &Arguments) -> Result<()> {
         return terminal::print_json(&model.generate(prompt, &options)?);
     }
     print_reply(&model, prompt, &options, || false).map(drop)
-}
-
-/// What is piped in, with line feeds for line endings and without the last one.
-fn piped_input() -> Result<Option<String>> {
-    if io::stdin().is_terminal() {
-        return Ok(None);
-    }
-    let mut bytes = Vec::new();
-    io::stdin().take((INPUT_LIMIT << 20) as u64 + 1).read_to_end(&mut bytes).context("cannot read the piped input")?;
-    ensure!(bytes.len() <= INPUT_LIMIT << 20, "the piped input is over the limit of {INPUT_LIMIT} MiB");
-    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
-    ensure!(!malformed, "the piped input is not UTF-8 text; convert it, for example with iconv");
-    let text = text.replace("\r\n", "\n");
-    Ok(Some(text.strip_suffix('\n').unwrap_or(&text).into()))
 }
 
 /// Streams a reply to standard output until it ends or is `interrupted`, and returns as much as there was.

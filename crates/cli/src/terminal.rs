@@ -2,6 +2,7 @@
 
 use std::io::{self, IsTerminal, Write};
 use std::ops::ControlFlow::Continue;
+use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result};
@@ -13,7 +14,7 @@ use serde::Serialize;
 const REPORTED_BYTES: u64 = 1_000_000;
 
 /// `text` with control characters spelled out, so that a model or its files cannot drive the terminal.
-fn harmless(text: &str) -> String {
+pub fn harmless(text: &str) -> String {
     let mut shown = String::new();
     for character in text.chars() {
         match character {
@@ -28,14 +29,26 @@ fn harmless(text: &str) -> String {
 
 /// Writes part of the result now.
 pub fn print(text: &str) -> Result<()> {
-    let mut out = io::stdout().lock();
-    let written =
-        if out.is_terminal() { out.write_all(harmless(text).as_bytes()) } else { out.write_all(text.as_bytes()) };
-    written.and_then(|()| out.flush()).context("cannot write the output")
+    if io::stdout().is_terminal() { print_styled(&harmless(text)) } else { print_styled(text) }
 }
 
 pub fn print_json(value: &impl Serialize) -> Result<()> {
-    print(&(serde_json::to_string(value)? + "\n"))
+    let mut out = io::BufWriter::new(io::stdout().lock());
+    let written = serde_json::to_writer(&mut out, value).map_err(io::Error::from).and_then(|()| writeln!(out));
+    written.and_then(|()| out.flush()).context("cannot write the output")
+}
+
+/// Writes text as it is. On a terminal, any escape codes in it must be our own.
+pub fn print_styled(text: &str) -> Result<()> {
+    let mut out = io::stdout().lock();
+    out.write_all(text.as_bytes()).and_then(|()| out.flush()).context("cannot write the output")
+}
+
+/// Saves a page or a picture, and says so.
+pub fn save(path: &Path, text: &str) -> Result<()> {
+    monojog::write_file(path, |file| file.write_all(text.as_bytes()))?;
+    note(&format!("Wrote {}", path.display()));
+    Ok(())
 }
 
 /// Prints names and values in two columns.

@@ -3,9 +3,10 @@
 use std::io;
 use std::sync::Arc;
 
-use monojog_ops::{Backend, Chunk, FloatFormat, Formats, Index, PAGE_TOKENS, PageId, Plan, Value, WeightSource};
+use monojog_ops::{Backend, Chunk, FloatFormat, Formats, Index, PageId, Plan, Value, WeightSource};
 
-use crate::attention::paged::{PagedAttention, Sequence};
+use crate::attention::paged::PagedAttention;
+use crate::batch::Batch;
 use crate::cache::Cache;
 use crate::level::{Level, with_simd};
 use crate::linear::{self, Affine, Finish};
@@ -71,40 +72,6 @@ struct Cpu<S> {
     has_answered: bool,
 }
 
-/// A step's tokens as rows. Those that want an output come first, so that the end of the plan runs on a prefix.
-struct Batch<'a> {
-    sequences: Vec<Sequence<'a>>,
-    tokens: Vec<u32>,
-    positions: Vec<usize>,
-    outputs: usize,
-}
-
-impl<'a> Batch<'a> {
-    fn new(chunks: &[Chunk<'a>]) -> Self {
-        let rows = chunks.iter().map(|chunk| chunk.tokens.len()).sum();
-        let outputs = chunks.iter().map(|chunk| chunk.outputs).sum();
-        let mut batch = Self { sequences: Vec::new(), tokens: vec![0; rows], positions: vec![0; rows], outputs };
-        let (mut wanted, mut unwanted) = (0..outputs, outputs..rows);
-        let mut written: Vec<PageId> = Vec::new();
-        for &chunk in chunks {
-            assert!(
-                !chunk.tokens.is_empty() && chunk.outputs <= chunk.tokens.len(),
-                "a chunk has tokens for its outputs"
-            );
-            written.extend(&chunk.pages[chunk.start / PAGE_TOKENS..chunk.end().div_ceil(PAGE_TOKENS)]);
-            let earlier = unwanted.by_ref().take(chunk.tokens.len() - chunk.outputs);
-            let rows: Vec<usize> = earlier.chain(wanted.by_ref().take(chunk.outputs)).collect();
-            for (index, &row) in rows.iter().enumerate() {
-                (batch.tokens[row], batch.positions[row]) = (chunk.tokens[index], chunk.start + index);
-            }
-            batch.sequences.push(Sequence { chunk, rows });
-        }
-        written.sort_unstable();
-        assert!(written.is_sorted_by(|a, b| a < b), "two chunks write to one page");
-        batch
-    }
-}
-
 impl<S: Simd> Backend for Cpu<S> {
     fn step(&mut self, chunks: &[Chunk<'_>], output: &mut [f32]) -> io::Result<()> {
         self.pool.revive()?;
@@ -135,10 +102,22 @@ impl<S: Simd> Backend for Cpu<S> {
             turns: program.ropes.iter().map(|rope| Turns::new(rope, &batch.positions)).collect(),
             batch: &batch,
         };
-        for instruction in &program.instructions {
+        // Observed rows go through the end of the plan only as far as anyone looks.
+        let last_observed = program.instructions.iter().rposition(|instruction| batch.observes(&instruction.kernel));
+        for (index, Instruction { kernel, outputs_only }) in program.instructions.iter().enumerate() {
+            let rows = match outputs_only {
+                true if Some(index) <= last_observed => batch.outputs + batch.only_observed,
+                true => batch.outputs,
+                false => batch.tokens.len(),
+            };
             // SAFETY: the builder checked the widths, the buffers were sized above, and `Program` places no output
             // over a value that is still needed.
-            unsafe { step.run(instruction) };
+            unsafe {
+                step.run(kernel, rows);
+                if Some(index) <= last_observed {
+                    step.show(kernel);
+                }
+            }
         }
         Ok(())
     }
@@ -211,9 +190,22 @@ struct Step<'a, S> {
 }
 
 impl<S: Simd> Step<'_, S> {
-    unsafe fn run(&mut self, &Instruction { ref kernel, outputs_only }: &Instruction) {
+    /// Shows observers the values that `kernel` has just made.
+    unsafe fn show(&self, kernel: &Kernel) {
+        for (sequence, observer) in self.batch.observers() {
+            for value in kernel.outputs().into_iter().filter(|value| observer.values().contains(value)) {
+                for &position in sequence.chunk.observed() {
+                    // SAFETY: observed rows have been computed.
+                    let row = unsafe { self.places.rows(value).to_vec(sequence.row(position)) };
+                    observer.see_value(value, position, &row);
+                }
+            }
+        }
+    }
+
+    /// Runs `kernel` on the step's first `rows` rows.
+    unsafe fn run(&mut self, kernel: &Kernel, rows: usize) {
         let (simd, batch, places) = (self.simd, self.batch, &self.places);
-        let rows = if outputs_only { batch.outputs } else { batch.tokens.len() };
         if rows == 0 && !matches!(kernel, Kernel::Attend { .. }) {
             return;
         }
@@ -274,7 +266,7 @@ impl<S: Simd> Step<'_, S> {
                         key,
                         value,
                         output: places.rows(output),
-                        outputs_only,
+                        rows,
                     };
                     attention.run(simd, self.pool, self.partials);
                 }

@@ -6,6 +6,7 @@
 
 pub mod attention;
 mod backend;
+mod batch;
 mod cache;
 mod ceilings;
 mod level;

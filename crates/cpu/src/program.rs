@@ -78,7 +78,7 @@ impl Kernel {
         }
     }
 
-    fn outputs(&self) -> Vec<Value> {
+    pub fn outputs(&self) -> Vec<Value> {
         match self {
             Self::Project { projections, .. } => projections.iter().map(|projection| projection.output).collect(),
             Self::Embed { output, .. }
@@ -93,7 +93,7 @@ impl Kernel {
 
 pub struct Instruction {
     pub kernel: Kernel,
-    /// Whether no key or value depends on it, so that it runs only on the rows that want an output.
+    /// Whether no key or value depends on it, so that it runs only on the rows whose result is wanted.
     pub outputs_only: bool,
 }
 
@@ -136,6 +136,7 @@ impl Program {
     fn fuse(&mut self, plan: &Plan) {
         let nodes = plan.nodes();
         let (mut uses, mut all_rows) = (vec![0; nodes.len()], vec![false; nodes.len()]);
+        plan.block_outputs().iter().for_each(|state| uses[state.0] += 1);
         for (index, node) in nodes.iter().enumerate().rev() {
             for input in node.op.inputs() {
                 uses[input.0] += 1;

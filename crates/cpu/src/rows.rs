@@ -178,6 +178,18 @@ impl Rows {
         }
     }
 
+    /// A row as f32.
+    ///
+    /// # Safety
+    /// As for [`load`](Self::load).
+    pub unsafe fn to_vec(self, row: usize) -> Vec<f32> {
+        // SAFETY: each column is within the row.
+        let number = |column| {
+            self.format.decode(unsafe { std::slice::from_raw_parts(self.address(row, column), self.format.size()) })
+        };
+        (0..self.width).map(number).collect()
+    }
+
     #[cold]
     unsafe fn gather(&self, row: usize, column: usize, count: usize) -> Line {
         let mut line = Line::default();

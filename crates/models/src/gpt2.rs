@@ -69,7 +69,7 @@ impl Family for Gpt2 {
         let (x, table) = net.embed("transformer.wte", self.shape.vocabulary, self.shape.width);
         let mut x = net.learned_positions("transformer.wpe", x, self.shape.context);
         for layer in 0..self.shape.layers {
-            x = net.scope(&format!("transformer.h.{layer}"), |net| self.block(net, x, layer));
+            x = net.block(&format!("transformer.h.{layer}"), |net| self.block(net, x, layer));
         }
         let x = net.layer_norm("transformer.ln_f", x, self.norm_epsilon);
         finish_with_logits(net, x, table, self.shape.vocabulary, tied)

@@ -74,7 +74,7 @@ impl Family for Llama {
         let mut net = Builder::default();
         let (mut x, table) = net.embed("model.embed_tokens", self.shape.vocabulary, self.shape.width);
         for layer in 0..self.shape.layers {
-            x = net.scope(&format!("model.layers.{layer}"), |net| self.block(net, x));
+            x = net.block(&format!("model.layers.{layer}"), |net| self.block(net, x));
         }
         let x = net.rms_norm("model.norm", x, self.norm_epsilon);
         finish_with_logits(net, x, table, self.shape.vocabulary, tied)

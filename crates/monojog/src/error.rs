@@ -16,6 +16,9 @@ pub enum Error {
     /// `MONOJOG_ISA` names no instruction set.
     #[error(transparent)]
     Level(#[from] monojog_cpu::LevelError),
+    /// Attention refused its arguments.
+    #[error(transparent)]
+    Attention(#[from] monojog_cpu::attention::Error),
     /// The system refused memory, threads or a read.
     #[error(transparent)]
     System(#[from] std::io::Error),
@@ -58,6 +61,9 @@ pub enum Error {
     /// An option or a prompt is out of range.
     #[error("{0}")]
     Invalid(String),
+    /// A selection is more than memory, a page or a picture can hold.
+    #[error("{0}")]
+    TooLarge(String),
     /// The caller asked for the work to stop.
     #[error("interrupted")]
     Interrupted,

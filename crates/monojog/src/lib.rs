@@ -32,18 +32,24 @@
 
 mod bench;
 mod error;
+mod explain;
 mod infer;
+mod inspect;
 mod load;
+mod markup;
 mod model;
+pub mod report;
 
 pub use bench::{Speed, Workload};
 pub use error::Error;
+pub use explain::{Example, Explanation, NextToken, Walkthrough};
 pub use infer::{FinishReason, GenerateOptions, Piece, Prompt, Reply, Stream};
+pub use inspect::{Array, Grouped, InspectOptions, Inspection, Selection, View};
 pub use load::{Dtype, Info, LoadOptions, cores};
 pub use model::Model;
-pub use monojog_checkpoint::{Download, HubSettings, OnDownload};
+pub use monojog_checkpoint::{Download, HubSettings, OnDownload, write_file};
 pub use monojog_cpu::Ceilings;
-pub use monojog_text::Message;
+pub use monojog_text::{Grouping, Message, Passage, Unit};
 
 /// The model that the command line runs unless told otherwise.
 pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";

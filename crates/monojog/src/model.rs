@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use monojog_ops::{Observer, Plan};
 use monojog_text::{ChatTemplate, Message, TextStream, Tokenizer};
 use parking_lot::FairMutex;
 
@@ -17,6 +18,7 @@ const BYTES_ALWAYS_ENCODED: usize = 1 << 20;
 /// A language model, ready to run. See the [crate's example](crate).
 pub struct Model {
     pub(crate) info: Info,
+    pub(crate) plan: Plan,
     pub(crate) defaults: Defaults,
     pub(crate) tokenizer: Option<Arc<Tokenizer>>,
     /// Why there is no tokenizer, if the model may have one on the Hub.
@@ -154,8 +156,25 @@ impl Model {
         Ok(Stream::new(Ticket::submit(&self.scheduler, ids, Task::Generate(Box::new(generation))), prompt_tokens))
     }
 
+    /// Runs checked `ids` as far as the observer's last position.
+    pub(crate) fn observe(
+        &self,
+        ids: &[u32],
+        observer: Arc<dyn Observer>,
+        mut interrupted: impl FnMut() -> bool,
+    ) -> Result<(), Error> {
+        let Some(&last) = observer.positions().last() else { return Ok(()) };
+        let ticket = Ticket::submit(&self.scheduler, ids[..=last].to_vec(), Task::Observe(observer));
+        while !matches!(ticket.advance()?, Some(Event::Observed)) {
+            if interrupted() {
+                return Err(Error::Interrupted);
+            }
+        }
+        Ok(())
+    }
+
     /// Checks that `ids` are a prompt with `room` for more tokens after it.
-    fn check_prompt(&self, ids: &[u32], room: usize) -> Result<(), Error> {
+    pub(crate) fn check_prompt(&self, ids: &[u32], room: usize) -> Result<(), Error> {
         Error::unless(!ids.is_empty(), || "the prompt is empty".into())?;
         if ids.len() + room > self.info.context {
             return Err(Error::PromptTooLong { tokens: ids.len(), context: self.info.context });
@@ -163,7 +182,7 @@ impl Model {
         check_ids(ids, self.info.vocabulary)
     }
 
-    fn tokenizer(&self) -> Result<&Tokenizer, Error> {
+    pub(crate) fn tokenizer(&self) -> Result<&Tokenizer, Error> {
         self.tokenizer
             .as_deref()
             .ok_or_else(|| self.unfetched_tokenizer.clone().map_or(Error::NoTokenizer, Error::Files))

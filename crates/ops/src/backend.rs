@@ -2,14 +2,35 @@
 
 use std::io;
 
+use crate::Value;
+
 /// The tokens in one page of the KV cache.
 pub const PAGE_TOKENS: usize = 64;
 
 /// A page of the KV cache: the keys and values of [`PAGE_TOKENS`] tokens, in every layer.
 pub type PageId = usize;
 
+/// Is shown what happens at some positions of a sequence. Being observed changes no result. Any thread may make the
+/// calls, in any order.
+pub trait Observer: Send + Sync {
+    /// The positions that it wants to see, ascending.
+    fn positions(&self) -> &[usize];
+
+    /// The query heads that it wants to see of attention operation `layer`.
+    fn heads(&self, layer: usize) -> &[usize];
+
+    /// The values that it wants to see. Each must be [observable](crate::Plan::is_observable).
+    fn values(&self) -> &[Value];
+
+    /// One query's weights on the keys up to its own position.
+    fn see_weights(&self, layer: usize, head: usize, position: usize, weights: &[f32]);
+
+    /// One position's row of a value.
+    fn see_value(&self, value: Value, position: usize, row: &[f32]);
+}
+
 /// Consecutive new tokens of one sequence.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub struct Chunk<'a> {
     /// Their ids; at least one.
     pub tokens: &'a [u32],
@@ -20,9 +41,17 @@ pub struct Chunk<'a> {
     pub pages: &'a [PageId],
     /// How many tokens, counted from the end, want their output row.
     pub outputs: usize,
+    /// Who looks on, if anyone.
+    pub observer: Option<&'a dyn Observer>,
 }
 
-impl Chunk<'_> {
+impl<'a> Chunk<'a> {
+    /// The positions among its tokens that are observed.
+    pub fn observed(&self) -> &'a [usize] {
+        let all = self.observer.map_or(&[][..], Observer::positions);
+        &all[all.partition_point(|&position| position < self.start)
+            ..all.partition_point(|&position| position < self.end())]
+    }
     /// The position after the last token.
     pub fn end(&self) -> usize {
         self.start + self.tokens.len()

@@ -26,7 +26,7 @@ impl From<bool> for Bias {
 ///
 /// let mut net = Builder::default();
 /// let (x, table) = net.embed("tokens", 100, 16);
-/// let x = net.scope("block", |net| {
+/// let x = net.block("block", |net| {
 ///     let normed = net.rms_norm("norm", x, 1e-6);
 ///     let change = net.gated_feed_forward(["gate", "up", "down"], normed, 48, Activation::Silu, Bias::Without);
 ///     net.add(x, change)
@@ -40,6 +40,7 @@ impl From<bool> for Bias {
 pub struct Builder {
     nodes: Vec<Node>,
     weights: Vec<Weight>,
+    block_outputs: Vec<Value>,
     prefix: String,
 }
 
@@ -51,6 +52,13 @@ impl Builder {
         let result = body(self);
         self.prefix.truncate(outer);
         result
+    }
+
+    /// As [`scope`](Self::scope), for one block of the stack, whose result is a hidden state.
+    pub fn block(&mut self, name: &str, body: impl FnOnce(&mut Self) -> Value) -> Value {
+        let output = self.scope(name, body);
+        self.block_outputs.push(output);
+        output
     }
 
     /// The numbers in each row of `value`.
@@ -165,7 +173,7 @@ impl Builder {
     /// The plan that gives `output`, which must be the last value made.
     pub fn finish(self, output: Value) -> Plan {
         assert_eq!(output.0 + 1, self.nodes.len(), "the output must be the last operation");
-        Plan { nodes: self.nodes, weights: self.weights }
+        Plan { nodes: self.nodes, weights: self.weights, block_outputs: self.block_outputs }
     }
 
     fn norm(&mut self, name: &str, input: Value, kind: NormKind, bias: Bias, epsilon: f32) -> Value {

@@ -17,7 +17,7 @@ mod random;
 pub mod reference;
 mod weights;
 
-pub use backend::{Backend, Chunk, PAGE_TOKENS, PageId};
+pub use backend::{Backend, Chunk, Observer, PAGE_TOKENS, PageId};
 pub use builder::{Bias, Builder};
 pub use format::{FloatFormat, Formats};
 pub use plan::{Activation, Heads, Index, Node, NormKind, Op, Plan, Value, Weight, WeightId};

@@ -144,6 +144,7 @@ pub struct Node {
 pub struct Plan {
     pub(crate) nodes: Vec<Node>,
     pub(crate) weights: Vec<Weight>,
+    pub(crate) block_outputs: Vec<Value>,
 }
 
 impl Plan {
@@ -165,6 +166,22 @@ impl Plan {
     /// The number of parameters, with tied weights counted once.
     pub fn parameters(&self) -> usize {
         self.weights.iter().map(|weight| weight.rows() * weight.columns()).sum()
+    }
+
+    /// The residual stream after each block: the hidden states.
+    pub fn block_outputs(&self) -> &[Value] {
+        &self.block_outputs
+    }
+
+    /// Whether an [`Observer`](crate::Observer) may ask for `value`. A back end may fuse the others away.
+    pub fn is_observable(&self, value: Value) -> bool {
+        let is_whole_input = |node: &Node| {
+            !matches!(node.op, Op::Activate { .. } | Op::Add(..) | Op::Multiply(..))
+                && node.op.inputs().contains(&value)
+        };
+        self.nodes[value.0].op.inputs().is_empty()
+            || self.block_outputs.contains(&value)
+            || self.nodes[value.0..].iter().any(is_whole_input)
     }
 
     /// The heads of each attention operation, in order.

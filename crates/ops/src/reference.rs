@@ -57,8 +57,8 @@ fn zip_with(left: &[f64], right: &[f64], combine: impl Fn(f64, f64) -> f64) -> V
     left.iter().zip(right).map(|(&a, &b)| combine(a, b)).collect()
 }
 
-/// Four sums side by side, since one would wait on each addition.
-pub(crate) fn dot(left: &[f64], right: &[f64]) -> f64 {
+/// The dot product, as four sums side by side, since one would wait on each addition.
+pub fn dot(left: &[f64], right: &[f64]) -> f64 {
     let ((left, left_rest), (right, right_rest)) = (left.as_chunks::<4>(), right.as_chunks::<4>());
     let sums = left.iter().zip(right).fold([0.0; 4], |sums, (a, b)| std::array::from_fn(|i| sums[i] + a[i] * b[i]));
     left_rest.iter().zip(right_rest).map(|(a, b)| a * b).chain(sums).sum()
@@ -95,7 +95,7 @@ fn rotate(row: &[f64], rope: &Rope, position: usize) -> Vec<f64> {
 }
 
 /// Turns scores into weights.
-pub(crate) fn softmax(scores: &mut [f64]) -> LogSumExp {
+pub fn softmax(scores: &mut [f64]) -> LogSumExp {
     let largest = scores.iter().copied().fold(f64::MIN, f64::max);
     scores.iter_mut().for_each(|score| *score = (*score - largest).exp());
     let total: f64 = scores.iter().sum();

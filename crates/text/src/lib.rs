@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod contain;
+mod passage;
 mod python_json;
 mod stop;
 mod stream;
@@ -10,6 +11,7 @@ mod template;
 mod template_limits;
 mod tokenizer;
 
+pub use passage::{Grouping, Passage, Unit};
 pub use stop::StopStrings;
 pub use stream::TextStream;
 pub use template::{ChatTemplate, Message};

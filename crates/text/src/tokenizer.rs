@@ -8,7 +8,7 @@ use serde_json::Value;
 use tokenizers::{Decoder, Model, OffsetType, PreTokenizer};
 
 use crate::contain::contain;
-use crate::{ChatTemplate, Error, Message};
+use crate::{ChatTemplate, Error, Message, Passage};
 
 /// Turns text into token ids and back.
 pub struct Tokenizer {
@@ -85,6 +85,42 @@ impl Tokenizer {
         let encoding =
             contain(|| self.inner.encode_fast(text, true).map_err(|error| Error::Encode(error.to_string())))?;
         Ok(encoding.get_ids().to_vec())
+    }
+
+    /// As [`encode`](Self::encode), with each token's place in the caller's own text. What the tokenizer adds is spelled
+    /// out.
+    pub fn encode_passage(&self, text: &str) -> Result<(Vec<u32>, Passage), Error> {
+        let encoding = contain(|| self.inner.encode(text, true).map_err(|error| Error::Encode(error.to_string())))?;
+        let (ids, added) = (encoding.get_ids(), encoding.get_special_tokens_mask());
+        let own = added.iter().position(|&added| added == 0).unwrap_or(ids.len())
+            ..added.iter().rposition(|&added| added == 0).map_or(ids.len(), |last| last + 1);
+        let mut passage = Passage::default();
+        self.spell_onto(&mut passage, &ids[..own.start])?;
+        let spans = encoding.get_offsets()[own.clone()].iter().map(|&(start, end)| start..end);
+        passage.push(text, spans.zip(ids[own.clone()].iter().map(|&id| self.is_special(id))));
+        self.spell_onto(&mut passage, &ids[own.end..])?;
+        Ok((ids.to_vec(), passage))
+    }
+
+    /// Adds the text of `ids` to the end of `passage`.
+    pub fn spell_onto(&self, passage: &mut Passage, ids: &[u32]) -> Result<(), Error> {
+        let (mut bytes, mut ends) = (Vec::new(), vec![0]);
+        for &id in ids {
+            bytes.extend(self.token_bytes(id, bytes.is_empty() && passage.text().is_empty())?);
+            ends.push(bytes.len());
+        }
+        // Where each byte lands once those that are not UTF-8 have been replaced.
+        let (mut text, mut places) = (String::new(), Vec::new());
+        for chunk in bytes.utf8_chunks() {
+            places.extend(text.len()..text.len() + chunk.valid().len());
+            text += chunk.valid();
+            places.extend((0..chunk.invalid().len()).map(|index| text.len() + index.min(1)));
+            text.extend((!chunk.invalid().is_empty()).then_some(char::REPLACEMENT_CHARACTER));
+        }
+        places.push(text.len());
+        let spans = ends.windows(2).map(|pair| places[pair[0]]..places[pair[1]]);
+        passage.push(&text, spans.zip(ids.iter().map(|&id| self.is_special(id))));
+        Ok(())
     }
 
     /// The ids of a conversation, ready for the assistant's reply.

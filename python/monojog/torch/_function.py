@@ -1,6 +1,7 @@
 """`scaled_dot_product_attention`. Eager calls go straight to the kernels, since an operator's dispatch would cost more
 than a small call takes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.autograd import forward_ad
 from monojog._attention import Lengths, Offset, Options, Rows, chosen_rows
 from monojog.torch import _operators, _passes
 
+_is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 _NAMES = "query", "key", "value", "attn_mask"
 
 
@@ -80,7 +82,7 @@ def scaled_dot_product_attention(
     if torch.is_autocast_enabled("cpu"):
         query, key, value = _autocast(query), _autocast(key), _autocast(value)
 
-    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.overrides.has_torch_function(tensors)
+    is_traced = torch.compiler.is_compiling() or _is_tracing() or torch.overrides.has_torch_function(tensors)
     seed = torch.randint(2**62, (), device="cpu") if dropout_p else None
     inputs, lengths = (query, key, value, attn_mask), (key_lengths, sequence_lengths, key_sequence_lengths)
     number = 0 if seed is None or is_traced else int(seed)

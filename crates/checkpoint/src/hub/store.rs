@@ -9,7 +9,7 @@ use tempfile::{Builder, NamedTempFile};
 
 use super::client::{ATTEMPTS, Client, RemoteFile};
 use super::is_hash;
-use crate::Error;
+use crate::{Error, write_file};
 
 const PARTIAL_SUFFIX: &str = ".monojog.incomplete";
 const BUFFER_BYTES: usize = 1 << 20;
@@ -22,8 +22,8 @@ fn beside<T>(path: &Path, make: impl FnMut(&Path) -> io::Result<T>) -> io::Resul
 }
 
 pub fn write(path: &Path, text: &str) -> Result<(), Error> {
-    let written = beside(path, |private| File::create_new(private)?.write_all(text.as_bytes()));
-    written.and_then(|private| Ok(private.persist(path)?)).map_err(Error::io(path))
+    fs::create_dir_all(path.parent().unwrap_or(path)).map_err(Error::io(path))?;
+    write_file(path, |file| file.write_all(text.as_bytes()))
 }
 
 /// Makes `link`, which is `depth` names below its snapshot, lead to `blob`.

@@ -4,11 +4,13 @@
 
 use std::ops::Range;
 
-use monojog_ops::{Chunk, FloatFormat, Heads, PAGE_TOKENS, RowDropout};
+use monojog_ops::{FloatFormat, Heads, PAGE_TOKENS, RowDropout};
 
 use super::forward::{Group, forward};
 use super::products::{BLOCK_KEYS, BLOCK_PAGES, Keys, Operand};
 use super::scores::{Kernel, Query};
+use super::weights::write_weights;
+use crate::batch::Sequence;
 use crate::cache::Cache;
 use crate::memory::Scratch;
 use crate::pack::line_depth;
@@ -19,14 +21,10 @@ use crate::watch::Watch;
 
 /// The most queries that go through the keys together.
 const GROUP_QUERIES: usize = 96;
+/// The same for observed queries, whose weights are all held at once.
+const OBSERVED_QUERIES: usize = 24;
 /// Fewer cache writes than this are done sooner than another thread can be told.
 const PARALLEL_APPENDS: usize = 64;
-
-/// A chunk, and the row of the step that each of its tokens has.
-pub struct Sequence<'a> {
-    pub chunk: Chunk<'a>,
-    pub rows: Vec<usize>,
-}
 
 /// One attention operation in one step.
 pub struct PagedAttention<'a> {
@@ -41,21 +39,23 @@ pub struct PagedAttention<'a> {
     pub key: Rows,
     pub value: Rows,
     pub output: Rows,
-    /// Whether only the tokens that want an output have queries.
-    pub outputs_only: bool,
+    /// The step's first so many rows have queries.
+    pub rows: usize,
 }
 
 impl PagedAttention<'_> {
-    /// Caches the new keys and values, then attends.
+    /// Caches the new keys and values, then attends, then shows observers the weights that they want.
     ///
     /// # Safety
     /// The buffers must have the sequences' rows and the heads' widths, and the output must overlap no other.
     pub unsafe fn run<S: Simd>(&self, simd: S, pool: &mut Pool, shared: &mut Scratch) {
-        let groups = self.groups();
+        let places = self.places();
+        let groups: Vec<PagedGroup<'_>> = self.groups(&places).collect();
         // SAFETY: groups have different output numbers, and the cache is only read once `append` has returned.
         unsafe {
             self.append(simd, pool);
-            forward(simd, (pool, shared, &Watch::never()), &self.kernel(), groups.len(), |index| groups[index].clone());
+            forward(simd, (pool, shared, &Watch::never()), &self.kernel(), groups.len(), |index| groups[index]);
+            self.show_weights(simd, pool);
         }
     }
 
@@ -94,46 +94,82 @@ impl PagedAttention<'_> {
         });
     }
 
-    fn groups(&self) -> Vec<PagedGroup<'_>> {
-        let mut groups = Vec::new();
+    /// For each sequence, the position and the head within its group of each query, by position.
+    fn places(&self) -> Vec<Vec<[usize; 2]>> {
+        let members = |position: usize| (0..self.heads.group()).map(move |member| [position, member]);
+        let places = |sequence @ Sequence { chunk, .. }: &Sequence<'_>| {
+            (chunk.start..chunk.end())
+                .filter(|&position| sequence.row(position) < self.rows)
+                .flat_map(members)
+                .collect()
+        };
+        self.sequences.iter().map(places).collect()
+    }
+
+    fn groups<'g>(&'g self, places: &'g [Vec<[usize; 2]>]) -> impl Iterator<Item = PagedGroup<'g>> {
+        self.sequences.iter().zip(places).flat_map(move |(sequence, places)| {
+            let on_head = move |kv_head| {
+                places.chunks(GROUP_QUERIES).map(move |places| PagedGroup {
+                    attention: self,
+                    sequence,
+                    kv_head,
+                    places,
+                })
+            };
+            (0..self.heads.kv).flat_map(on_head)
+        })
+    }
+
+    /// Recomputes the observed rows of the observed heads, from their queries and the cached keys.
+    unsafe fn show_weights<S: Simd>(&self, simd: S, pool: &mut Pool) {
         for sequence in self.sequences {
-            let tokens = sequence.rows.len();
-            let first = if self.outputs_only { tokens - sequence.chunk.outputs } else { 0 };
-            let (first, end) = (first * self.heads.group(), tokens * self.heads.group());
-            for kv_head in 0..self.heads.kv {
-                for start in (first..end).step_by(GROUP_QUERIES) {
-                    groups.push(PagedGroup {
-                        attention: self,
-                        sequence,
-                        kv_head,
-                        queries: start..end.min(start + GROUP_QUERIES),
-                    });
+            let Some(observer) = sequence.chunk.observer else { continue };
+            let rows = |&head: &usize| {
+                sequence.chunk.observed().chunks(OBSERVED_QUERIES).map(move |positions| (head, positions))
+            };
+            let items: Vec<(usize, &[usize])> = observer.heads(self.layer).iter().flat_map(rows).collect();
+            pool.run(items.len(), &|item, scratch| {
+                let (head, positions) = items[item];
+                assert!(head < self.heads.query, "there is no head {head}");
+                let places: Vec<[usize; 2]> =
+                    positions.iter().map(|&position| [position, head % self.heads.group()]).collect();
+                let group =
+                    PagedGroup { attention: self, sequence, kv_head: head / self.heads.group(), places: &places };
+                let keys = positions[positions.len() - 1] + 1;
+                let mut weights = vec![0.0; positions.len() * keys];
+                let start = weights.as_mut_ptr();
+                // SAFETY: observed rows have queries, and `weights` has a row for each.
+                unsafe {
+                    write_weights(simd, (scratch, &Watch::never()), &self.kernel(), &group, keys, |index, _| {
+                        start.add(index * keys)
+                    })
+                };
+                for (&position, weights) in positions.iter().zip(weights.chunks_exact(keys)) {
+                    observer.see_weights(self.layer, head, position, &weights[..=position]);
                 }
-            }
+            });
         }
-        groups
     }
 }
 
-/// Consecutive queries on one KV head, numbered by token in the chunk and then by query head. A query's place is its
-/// row and its first column.
-#[derive(Clone)]
+/// Queries on one KV head. To the kernel, a query's place is its row and its first column.
+#[derive(Clone, Copy)]
 struct PagedGroup<'a> {
     attention: &'a PagedAttention<'a>,
     sequence: &'a Sequence<'a>,
     kv_head: usize,
-    queries: Range<usize>,
+    /// Each query's position, and its head among those that share the KV head.
+    places: &'a [[usize; 2]],
 }
 
 impl Group for PagedGroup<'_> {
     fn queries(&self) -> Vec<Query<'_>> {
-        let (heads, Sequence { chunk, rows }) = (self.attention.heads, self.sequence);
-        let query = |query: usize| {
-            let (token, head) = (query / heads.group(), self.kv_head * heads.group() + query % heads.group());
-            let keys = 0..chunk.start + token + 1;
-            Query { place: [rows[token], head * heads.size], keys, mask: None, dropout: RowDropout::default() }
+        let heads = self.attention.heads;
+        let query = |&[position, member]: &[usize; 2]| {
+            let place = [self.sequence.row(position), (self.kv_head * heads.group() + member) * heads.size];
+            Query { place, keys: 0..position + 1, mask: None, dropout: RowDropout::default() }
         };
-        self.queries.clone().map(query).collect()
+        self.places.iter().map(query).collect()
     }
 
     fn most_keys(&self) -> usize {

@@ -8,7 +8,7 @@ use std::io;
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, Weak};
 
-use monojog_ops::{Backend, Chunk, PAGE_TOKENS, PageId};
+use monojog_ops::{Backend, Chunk, Observer, PAGE_TOKENS, PageId};
 
 use super::{Generation, Pages, Piece};
 use crate::Error;
@@ -25,6 +25,8 @@ pub enum Task {
     Score {
         from: usize,
     },
+    /// Shows an observer its positions, and computes no logits.
+    Observe(Arc<dyn Observer>),
 }
 
 pub enum Event {
@@ -34,6 +36,8 @@ pub enum Event {
     },
     Piece(Piece),
     Logits(Vec<f32>),
+    /// The observer has seen everything.
+    Observed,
 }
 
 struct Sequence {
@@ -56,6 +60,15 @@ impl Sequence {
         match self.task {
             Task::Generate(_) => self.tokens.len() - 1,
             Task::Score { from } => from,
+            Task::Observe(_) => self.tokens.len(),
+        }
+    }
+
+    /// The first position that must be computed, even if the cache has it.
+    fn first_fresh(&self) -> usize {
+        match &self.task {
+            Task::Observe(observer) => observer.positions()[0],
+            _ => self.first_output(),
         }
     }
 
@@ -65,11 +78,13 @@ impl Sequence {
 
     fn chunk(&self, count: usize) -> Chunk<'_> {
         let (start, end) = (self.computed, self.computed + count);
+        let observer = if let Task::Observe(observer) = &self.task { Some(&**observer) } else { None };
         Chunk {
             tokens: &self.tokens[start..end],
             start,
             pages: &self.pages,
             outputs: end.saturating_sub(self.first_output()),
+            observer,
         }
     }
 
@@ -78,8 +93,15 @@ impl Sequence {
         self.finished |= self.events.send(event).is_err();
     }
 
-    fn take_logits(&mut self, logits: &mut [f32]) {
+    /// Acts on a step that it took part in.
+    fn advance(&mut self, logits: &mut [f32]) {
         let event = match &mut self.task {
+            Task::Observe(_) if self.computed == self.tokens.len() => {
+                self.finished = true;
+                Ok(Event::Observed)
+            }
+            Task::Observe(_) => return,
+            _ if logits.is_empty() => return,
             Task::Score { from } => {
                 *from = self.computed;
                 self.finished = self.computed == self.tokens.len();
@@ -162,9 +184,7 @@ impl Scheduler {
             let rows = logits.split_off_mut(..sequence.chunk(count).outputs * self.vocabulary).expect("sized above");
             self.pages.record(&mut sequence.pages, &sequence.tokens[..sequence.computed + count], sequence.computed);
             sequence.computed += count;
-            if !rows.is_empty() {
-                sequence.take_logits(rows);
-            }
+            sequence.advance(rows);
         }
         self.retire();
     }
@@ -214,7 +234,7 @@ impl Scheduler {
     /// Gives a waiting sequence its cached prefix, if the rest of its tokens will fit.
     fn start(&mut self, index: usize) -> bool {
         let sequence = &mut self.active[index];
-        let mut prefix = self.pages.reuse(&sequence.tokens[..sequence.first_output()]);
+        let mut prefix = self.pages.reuse(&sequence.tokens[..sequence.first_fresh()]);
         if let (Some(from), Some(&to)) = (prefix.copy_from, prefix.pages.last()) {
             self.backend.copy_page(from, to);
         }

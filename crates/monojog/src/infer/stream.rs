@@ -102,7 +102,7 @@ impl Stream {
     fn take(&mut self, event: Result<Event, Error>) -> Result<Option<Piece>, Error> {
         match event.inspect_err(|_| self.state = State::Failed)? {
             Event::Started { cached_tokens } => self.reply.cached_tokens = cached_tokens,
-            Event::Logits(_) => unreachable!("a generation reports no logits"),
+            Event::Logits(_) | Event::Observed => unreachable!("a generation reports only pieces"),
             Event::Piece(piece) => {
                 self.reply.text += &piece.text;
                 self.reply.tokens.push(piece.token);

@@ -11,6 +11,7 @@ use std::thread;
 
 pub(crate) use defaults::Defaults;
 pub use info::Info;
+pub(crate) use machine::available_memory;
 pub use machine::cores;
 use monojog_checkpoint::{Repository, Tensors};
 use monojog_cpu::{Level, Settings, page_bytes, weight_bytes};
@@ -191,6 +192,7 @@ impl Model {
         let scheduler = Arc::new(FairMutex::new(Scheduler::new(backend, pages, info.vocabulary, options.step_tokens)));
         Ok(Self {
             info,
+            plan: weights.plan.clone(),
             defaults,
             tokenizer: tokenizer.map(Arc::new),
             unfetched_tokenizer: unchecked("tokenizer.json"),

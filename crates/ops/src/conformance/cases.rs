@@ -101,7 +101,7 @@ fn two_blocks() -> Case {
     let mut net = Builder::default();
     let (mut x, table) = net.embed("tokens", VOCABULARY, 48);
     for layer in ["0", "1"] {
-        x = net.scope(layer, |net| {
+        x = net.block(layer, |net| {
             let normed = net.rms_norm("attention_norm", x, 1e-6);
             let [query, key, value] =
                 [("query", 64), ("key", 32), ("value", 32)].map(|(name, n)| net.linear(name, normed, n, Bias::Without));

@@ -2,12 +2,14 @@
 //! tokens are fed. Each check panics with the name of the case that failed.
 
 mod cases;
+mod onlooker;
 mod random_weights;
 
 use std::ops::Range;
 use std::sync::Arc;
 
 pub use cases::{Case, cases};
+use onlooker::Onlooker;
 pub use random_weights::RandomWeights;
 
 use crate::{Backend, Chunk, FloatFormat, Formats, PAGE_TOKENS, PageId, reference};
@@ -62,7 +64,7 @@ impl<'a> Trial<'a> {
     }
 
     /// Checks that `expected` comes out again in chunks of many sizes, beside another sequence, from copied pages,
-    /// with fewer rows wanted, and with later tokens changed.
+    /// with fewer rows wanted, while observed, and with later tokens changed.
     pub fn check_same_bits(&self, backend: &mut dyn Backend, expected: &[f32]) {
         let (tokens, width) = (&self.tokens, self.case.plan.output_width());
         let check = |how: &str, output: &[f32], positions: Range<usize>| {
@@ -73,12 +75,20 @@ impl<'a> Trial<'a> {
         let (pages, mate_pages, copied_pages) = (self.pages(0), self.pages(1), self.pages(2));
         let mate_tokens: Vec<u32> = tokens.iter().rev().copied().collect();
 
+        let onlooker = Onlooker::new(&self.case.plan, tokens.len());
         let (mut start, mut sizes) = (0, [2, 3, 1, 1, 7, 13, 1, 32, 5, 70, 1, 4].into_iter().cycle());
         while start < tokens.len() {
             let end = tokens.len().min(start + sizes.next().unwrap_or(1));
             let outputs = if end % 3 == 0 { 1 } else { end - start };
-            let mate = Chunk { tokens: &mate_tokens[start..end], start, pages: &mate_pages, outputs: end % 2 };
-            let own = Chunk { tokens: &tokens[start..end], start, pages: &pages, outputs };
+            let mate =
+                Chunk { tokens: &mate_tokens[start..end], start, pages: &mate_pages, outputs: end % 2, observer: None };
+            let own = Chunk {
+                tokens: &tokens[start..end],
+                start,
+                pages: &pages,
+                outputs,
+                observer: (end % 2 == 0).then_some(&onlooker),
+            };
             let output = self.step(backend, &[mate, own]);
             check("in chunks beside another sequence", &output[mate.outputs * width..], end - outputs..end);
             start = end;
@@ -102,7 +112,7 @@ impl<'a> Trial<'a> {
 
     fn feed(&self, backend: &mut dyn Backend, tokens: &[u32], positions: Range<usize>, pages: &[PageId]) -> Vec<f32> {
         let (start, outputs) = (positions.start, positions.len());
-        self.step(backend, &[Chunk { tokens: &tokens[positions], start, pages, outputs }])
+        self.step(backend, &[Chunk { tokens: &tokens[positions], start, pages, outputs, observer: None }])
     }
 
     fn step(&self, backend: &mut dyn Backend, chunks: &[Chunk<'_>]) -> Vec<f32> {

@@ -1,6 +1,7 @@
 //! `monojog.Model`.
 
 mod arguments;
+mod inspection;
 mod reply;
 
 use std::ffi::CString;
@@ -11,7 +12,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use arguments::{OwnedPrompt, exception, generate_options, messages, token_ids};
-use monojog::{DEFAULT_MODEL, GenerateOptions, LoadOptions};
+pub use inspection::Inspection;
+use monojog::{DEFAULT_MODEL, GenerateOptions, InspectOptions, LoadOptions};
 use numpy::{IntoPyArray, PyArray2, PyArrayMethods};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::{PyRuntimeError, PyUserWarning, PyValueError};
@@ -19,7 +21,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 pub use reply::{Reply, Stream};
 
-use crate::extract::{extract, whole};
+use crate::extract::{extract, integers, whole};
 use crate::signals::Signals;
 
 /// A language model, from a Hugging Face id or a folder. Threads can share one; their requests run together.
@@ -166,6 +168,40 @@ impl Model {
         let prompts: Vec<Bound<'_, PyAny>> = extract(prompts, "prompts", "a list of prompts")?;
         let streams = prompts.iter().map(|prompt| Self::start(this, &OwnedPrompt::new(prompt)?, &options));
         streams.collect::<PyResult<Vec<_>>>()?.iter().map(|stream| stream.finish(this.py())).collect()
+    }
+
+    /// What the model attends to as it reads `prompt`, and then `reply` if one is given.
+    #[pyo3(signature = (prompt, layers = None, heads = None, *, rows = None, reply = None, attention = true, hidden_states = false, top_k = None))]
+    #[allow(clippy::too_many_arguments, reason = "they are Python's keywords")]
+    fn inspect(
+        &self,
+        prompt: &Bound<'_, PyAny>,
+        layers: Option<&Bound<'_, PyAny>>,
+        heads: Option<&Bound<'_, PyAny>>,
+        rows: Option<&Bound<'_, PyAny>>,
+        reply: Option<&Bound<'_, PyAny>>,
+        attention: bool,
+        hidden_states: bool,
+        top_k: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<Inspection> {
+        let options = InspectOptions {
+            layers: layers.map(|layers| integers(layers, "layers")).transpose()?,
+            heads: heads.map(|heads| integers(heads, "heads")).transpose()?,
+            rows: rows.map(|rows| integers(rows, "rows")).transpose()?,
+            reply: reply
+                .map(|reply| token_ids(&reply.getattr("tokens").unwrap_or_else(|_| reply.clone())))
+                .transpose()?
+                .unwrap_or_default(),
+            attention,
+            hidden_states,
+            top_k: whole(top_k, "top_k")?.unwrap_or(InspectOptions::default().top_k),
+        };
+        let (py, prompt, engine, signals) =
+            (prompt.py(), OwnedPrompt::new(prompt)?, self.engine()?, Signals::default());
+        let seen =
+            py.detach(|| engine.inspect_selection(engine.select(prompt.borrow(), &options)?, || signals.interrupted()));
+        signals.raise()?;
+        seen.map(Inspection).map_err(exception)
     }
 
     fn __repr__(&self) -> String {

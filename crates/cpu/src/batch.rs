@@ -1,0 +1,82 @@
+//! A step's tokens as rows.
+//!
+//! Those that want an output come first, then those that are only observed. So whatever feeds no key or value can run
+//! on a prefix of the rows.
+
+use monojog_ops::{Chunk, Observer, PAGE_TOKENS, PageId};
+
+use crate::program::Kernel;
+
+/// A chunk, and the row of the step that each of its tokens has.
+pub struct Sequence<'a> {
+    pub chunk: Chunk<'a>,
+    pub rows: Vec<usize>,
+}
+
+impl Sequence<'_> {
+    pub fn row(&self, position: usize) -> usize {
+        self.rows[position - self.chunk.start]
+    }
+}
+
+pub struct Batch<'a> {
+    pub sequences: Vec<Sequence<'a>>,
+    pub tokens: Vec<u32>,
+    pub positions: Vec<usize>,
+    pub outputs: usize,
+    pub only_observed: usize,
+}
+
+impl<'a> Batch<'a> {
+    pub fn new(chunks: &[Chunk<'a>]) -> Self {
+        let mut written: Vec<PageId> = Vec::new();
+        for chunk in chunks {
+            assert!(
+                !chunk.tokens.is_empty() && chunk.outputs <= chunk.tokens.len(),
+                "a chunk has tokens for its outputs"
+            );
+            written.extend(&chunk.pages[chunk.start / PAGE_TOKENS..chunk.end().div_ceil(PAGE_TOKENS)]);
+        }
+        written.sort_unstable();
+        assert!(written.is_sorted_by(|a, b| a < b), "two chunks write to one page");
+
+        let sequences = chunks.iter().map(|&chunk| Sequence { chunk, rows: vec![0; chunk.tokens.len()] }).collect();
+        let mut batch = Self { sequences, tokens: Vec::new(), positions: Vec::new(), outputs: 0, only_observed: 0 };
+        let wants_output = |chunk: &Chunk<'_>, position: usize| position >= chunk.end() - chunk.outputs;
+        let is_observed = |chunk: &Chunk<'_>, position: usize| chunk.observed().binary_search(&position).is_ok();
+        batch.outputs = batch.add_rows(wants_output);
+        batch.only_observed =
+            batch.add_rows(|chunk, position| !wants_output(chunk, position) && is_observed(chunk, position));
+        batch.add_rows(|chunk, position| !wants_output(chunk, position) && !is_observed(chunk, position));
+        batch
+    }
+
+    /// The sequences that have an observed row, each with its observer.
+    pub fn observers(&self) -> impl Iterator<Item = (&Sequence<'a>, &'a dyn Observer)> {
+        let observed = self.sequences.iter().filter(|sequence| !sequence.chunk.observed().is_empty());
+        observed.filter_map(|sequence| Some((sequence, sequence.chunk.observer?)))
+    }
+
+    /// Whether anyone wants to see what `kernel` does.
+    pub fn observes(&self, kernel: &Kernel) -> bool {
+        self.observers().any(|(_, observer)| {
+            matches!(*kernel, Kernel::Attend { layer, .. } if !observer.heads(layer).is_empty())
+                || kernel.outputs().iter().any(|value| observer.values().contains(value))
+        })
+    }
+
+    /// Gives the next rows to the tokens that `belongs` picks, and counts them.
+    fn add_rows(&mut self, belongs: impl Fn(&Chunk<'_>, usize) -> bool) -> usize {
+        let before = self.tokens.len();
+        for Sequence { chunk, rows } in &mut self.sequences {
+            for ((position, &token), row) in (chunk.start..).zip(chunk.tokens).zip(rows) {
+                if belongs(chunk, position) {
+                    *row = self.tokens.len();
+                    self.tokens.push(token);
+                    self.positions.push(position);
+                }
+            }
+        }
+        self.tokens.len() - before
+    }
+}
