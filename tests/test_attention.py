@@ -164,7 +164,7 @@ def test_f16_scores_may_pass_its_range():
     assert torch.equal(attend(large, large, large), large)
 
 
-def test_nan_reaches_only_those_who_see_it():
+def test_nan_in_hidden_keys_spares_the_output_and_in_padding_the_gradients_too():
     query, key, value = (torch.randn(2, 40, 8) for _ in range(3))
     expected = attend(query, key[:, :30], value[:, :30])
     key[:, 30:] = math.nan
@@ -223,6 +223,7 @@ def test_numpy_views_and_gradients(dtype):
         ({"key_lengths": [7, -1]}, ValueError, "key_lengths"),
         ({"sequence_lengths": [2, 3]}, ValueError, "add up"),
         ({"return_weights": [5]}, ValueError, "row 5 of 5"),
+        ({"return_weights": [True, False]}, TypeError, "bools"),
         ({"causal": True}, TypeError, "causal"),
     ],
 )

@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from torch.autograd import forward_ad
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from attention_cases import with_gradients
@@ -63,6 +64,19 @@ def test_the_operator_is_registered_soundly():
     assert torch.library.opcheck(_operators.forward, _operators.flatten(inputs, options, torch.tensor(1)))
 
 
+@pytest.mark.parametrize("bias", [causal_lower_right, causal_upper_left])
+def test_pytorchs_described_masks(bias):
+    inputs = torch.randn(1, 2, 5, 16), torch.randn(1, 2, 20, 16), torch.randn(1, 2, 20, 16), bias(5, 20)
+    torch.testing.assert_close(attend(*inputs), torch.nn.functional.scaled_dot_product_attention(*inputs))
+
+
+def test_tensors_that_hold_no_numbers():
+    x = torch.randn(3, 4, 8, requires_grad=True)
+    assert attend(*[x.to("meta")] * 3).shape == x.shape
+    attend(x, x, x).sgn().sum().backward()
+    assert not x.grad.any()
+
+
 def test_what_cannot_be_differentiated_or_read_is_refused():
     x = torch.randn(4, 8, requires_grad=True)
     with pytest.raises(NotImplementedError, match="second derivative"):
@@ -100,8 +114,10 @@ def test_transformers_gives_the_same_greedy_text(cache):
         partial(transformers.MistralConfig, **SMALL, num_key_value_heads=2, sliding_window=4),
         partial(transformers.Gemma2Config, **SMALL, num_key_value_heads=2, head_dim=8, attn_logit_softcapping=0.01),
         partial(transformers.T5Config, vocab_size=100, d_model=32, d_kv=8, d_ff=40, num_layers=2, num_heads=4),
+        partial(transformers.BloomConfig, vocab_size=100, hidden_size=32, n_layer=2, n_head=4),
+        partial(transformers.MPNetConfig, **SMALL),
     ],
-    ids=["llama", "gpt2", "bert", "mistral", "gemma2", "t5"],
+    ids=["llama", "gpt2", "bert", "mistral", "gemma2", "t5", "bloom", "mpnet"],
 )
 @pytest.mark.parametrize("padded", [False, True])
 def test_families_match_eager_attention_with_gradients(make_config, padded):

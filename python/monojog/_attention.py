@@ -3,13 +3,16 @@
 import secrets
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias, overload
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypedDict, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from monojog import _native
 from monojog._threads import team
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 Array: TypeAlias = NDArray[Any]
 Offset: TypeAlias = int | Literal["end"]
@@ -20,6 +23,17 @@ Options: TypeAlias = tuple[
     float, bool, float | None, bool, Offset, int | None, float | None, int, Lengths, Lengths, Lengths
 ]
 """dropout_p, is_causal, scale, enable_gqa, causal_offset, window, softcap, seed, and the three kinds of lengths."""
+
+
+class _More(TypedDict, total=False):
+    causal_offset: Offset
+    window: int | None
+    key_lengths: Lengths
+    sequence_lengths: Lengths
+    key_sequence_lengths: Lengths
+    softcap: float | None
+    seed: int | None
+    threads: int | None
 
 
 class Gradients(NamedTuple):
@@ -48,24 +62,8 @@ def _inputs(*arrays: ArrayLike | None) -> tuple[Any, ...]:
     return (*map(np.asarray, arrays[:3]), None if arrays[3] is None else np.asarray(arrays[3]))
 
 
-def _options(
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-    *,
-    causal_offset: Offset = 0,
-    window: int | None = None,
-    softcap: float | None = None,
-    seed: int | None = None,
-    key_lengths: Lengths = None,
-    sequence_lengths: Lengths = None,
-    key_sequence_lengths: Lengths = None,
-) -> Options:
-    if seed is None:
-        seed = secrets.randbits(64) if dropout_p else 0
-    lengths = key_lengths, sequence_lengths, key_sequence_lengths
-    return dropout_p, is_causal, scale, enable_gqa, causal_offset, window, softcap, seed, *lengths
+def _seed(seed: int | None, dropout_p: float) -> int:
+    return secrets.randbits(64) if seed is None and dropout_p else seed or 0
 
 
 @overload
@@ -80,11 +78,10 @@ def attention(
     enable_gqa: bool = False,
     *,
     return_lse: Literal[False] = False,
-    return_weights: Literal[False] | None = None,
-    **more: Any,
+    return_weights: None = None,
+    **more: "Unpack[_More]",
 ) -> Array: ...
 @overload
-def attention(*arguments: Any, **options: Any) -> Any: ...
 def attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -97,8 +94,28 @@ def attention(
     *,
     return_lse: bool = False,
     return_weights: Rows = None,
+    **more: "Unpack[_More]",
+) -> Any: ...
+def attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    attn_mask: ArrayLike | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    causal_offset: Offset = 0,
+    window: int | None = None,
+    key_lengths: Lengths = None,
+    sequence_lengths: Lengths = None,
+    key_sequence_lengths: Lengths = None,
+    softcap: float | None = None,
+    seed: int | None = None,
+    return_lse: bool = False,
+    return_weights: Rows = None,
     threads: int | None = None,
-    **more: Any,
 ) -> Any:
     """softmax(query @ key.T * scale + attn_mask) @ value, as PyTorch's `scaled_dot_product_attention` has it.
 
@@ -116,7 +133,8 @@ def attention(
         return_weights: also returns the weights of these query rows, or of all if True, [..., rows, S].
         threads: how many threads to use.
     """
-    inputs, options = _inputs(query, key, value, attn_mask), _options(dropout_p, is_causal, scale, enable_gqa, **more)
+    inputs, lengths = _inputs(query, key, value, attn_mask), (key_lengths, sequence_lengths, key_sequence_lengths)
+    options = dropout_p, is_causal, scale, enable_gqa, causal_offset, window, softcap, _seed(seed, dropout_p), *lengths
     output, sums = _native.forward(inputs, options, bool(return_lse), _allocate, team(threads))
     results = [output]
     if return_lse:
@@ -132,16 +150,27 @@ def attention_vjp(
     key: ArrayLike,
     value: ArrayLike,
     attn_mask: ArrayLike | None = None,
-    *arguments: Any,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    causal_offset: Offset = 0,
+    window: int | None = None,
+    key_lengths: Lengths = None,
+    sequence_lengths: Lengths = None,
+    key_sequence_lengths: Lengths = None,
+    softcap: float | None = None,
+    seed: int | None = None,
     threads: int | None = None,
-    **more: Any,
 ) -> tuple[Array, Callable[[ArrayLike], Gradients]]:
     """The output of `attention`, and a function from the loss's gradient by that output to its gradients by the inputs.
 
     It takes the arguments of `attention`, but for `return_lse` and `return_weights`. The inputs and the output are
     borrowed, so they must not change until the function has been called.
     """
-    inputs, options = _inputs(query, key, value, attn_mask), _options(*arguments, **more)
+    inputs, lengths = _inputs(query, key, value, attn_mask), (key_lengths, sequence_lengths, key_sequence_lengths)
+    options = dropout_p, is_causal, scale, enable_gqa, causal_offset, window, softcap, _seed(seed, dropout_p), *lengths
     output, sums = _native.forward(inputs, options, True, _allocate, team(threads))
     mask = inputs[3]
     wanted = True, True, True, mask is not None and mask.dtype != bool

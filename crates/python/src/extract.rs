@@ -3,7 +3,7 @@
 use pyo3::conversion::FromPyObjectOwned;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
+use pyo3::types::{PyBool, PyBytes};
 
 pub const WHOLE: &str = "an integer from 0 up";
 pub const NUMBER: &str = "a number";
@@ -32,5 +32,8 @@ pub fn integers<'py, T: FromPyObjectOwned<'py>>(values: &Bound<'py, PyAny>, name
         return Err(PyTypeError::new_err(format!("{name} cannot be bytes")));
     }
     let list = if values.hasattr("tolist")? { values.call_method0("tolist")? } else { values.clone() };
+    if list.get_item(0).is_ok_and(|first| first.is_instance_of::<PyBool>()) {
+        return Err(PyTypeError::new_err(format!("{name} must be integers, not bools")));
+    }
     extract(&list, name, "one flat sequence of integers")
 }

@@ -138,7 +138,7 @@ impl Passage {
             .filter(|(_, is_control)| **is_control)
             .map(|(span, _)| span.clone());
         let (mut boundaries, mut start) = (Vec::new(), 0);
-        for control in controls.chain([self.text.len()..self.text.len()]) {
+        for control in controls.chain(std::iter::once(self.text.len()..self.text.len())) {
             boundaries
                 .extend(find(&self.text[start..control.start.max(start)]).into_iter().map(|offset| start + offset));
             boundaries.push(control.start.max(start));

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from monojog._attention import Lengths, Offset, Options, Rows, chosen_rows
 from monojog.torch import _operators, _passes
@@ -72,6 +73,14 @@ def scaled_dot_product_attention(
     Dropout follows `torch.manual_seed`, and the threads are PyTorch's. Gradients flow from the output and the
     log-sum-exp to query, key, value and an additive mask. The returned weights carry none.
     """
+    if attn_mask is not None and isinstance(attn_mask, CausalBias):
+        # It only describes a mask: its storage holds nothing.
+        if is_causal or causal_offset != 0:
+            raise ValueError("attn_mask is a CausalBias, which cannot be combined with is_causal or causal_offset")
+        causal_offset = (
+            attn_mask.seq_len_kv - attn_mask.seq_len_q if attn_mask.variant == CausalVariant.LOWER_RIGHT else 0
+        )
+        attn_mask, is_causal = None, True
     tensors = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
     needs_graph = False
     for tensor in tensors:
@@ -83,12 +92,16 @@ def scaled_dot_product_attention(
         query, key, value = _autocast(query), _autocast(key), _autocast(value)
 
     is_traced = torch.compiler.is_compiling() or _is_tracing() or torch.overrides.has_torch_function(tensors)
+    # Only the operator can answer for a tensor that has a shape but no numbers.
+    is_traced = is_traced or type(query) is not Tensor or query.is_meta
     seed = torch.randint(2**62, (), device="cpu") if dropout_p else None
     inputs, lengths = (query, key, value, attn_mask), (key_lengths, sequence_lengths, key_sequence_lengths)
     number = 0 if seed is None or is_traced else int(seed)
     options: Options = dropout_p, is_causal, scale, enable_gqa, causal_offset, window, softcap, number, *lengths
 
     if is_traced:
+        if query.is_nested:
+            raise TypeError("nested tensors are not supported; pass their values, with sequence_lengths")
         output, sums = _operators.forward(*_operators.flatten(inputs, options, seed))
     # Inside forward-mode differentiation, the function refuses a tangent that a direct call would drop.
     elif (needs_graph and torch.is_grad_enabled()) or getattr(forward_ad, "_current_level", 0) >= 0:

@@ -17,6 +17,8 @@ _ARGUMENTS = (
 
 
 def flatten(inputs: _passes.Inputs, options: Options, seed: Tensor | None) -> tuple[Any, ...]:
+    if options[4] is None:
+        raise TypeError('causal_offset must be an integer or "end"')
     offset = None if isinstance(options[4], str) and options[4] == "end" else options[4]
     lengths = (None if given is None else torch.as_tensor(given) for given in options[8:])
     return *inputs, *options[:4], offset, *options[5:7], seed, *lengths

@@ -39,7 +39,8 @@ def backward(
 ) -> list[Any]:
     """`gradients` are by the `results` of `forward`. The largest score stands for the whole log-sum-exp."""
     (output, sums), (by_output, by_sums) = results, gradients
-    by_output = output.new_zeros(()).expand_as(output) if by_output is None else by_output
+    if by_output is None or by_output._is_zerotensor():
+        by_output = output.new_zeros(()).expand_as(output)
     by_lse = None if by_sums is None else by_sums[..., 0].contiguous()
     found = _native.backward(inputs, options, (output, sums, by_output, by_lse), wanted, allocate, team())
     if wanted[3] and inputs[3] is not None:

@@ -1,5 +1,6 @@
 """`attn_implementation="monojog"`."""
 
+import warnings
 from importlib.util import find_spec
 from typing import Any
 
@@ -12,20 +13,48 @@ NAME = "monojog"
 
 # Arguments by which some models change attention in ways that we do not follow.
 _UNSUPPORTED = ("s_aux", "head_mask")
+_SUPPORT: dict[type, bool] = {}
 
 
 def register() -> None:
-    """Masks are made as for "sdpa": bool, or None where plain causal or full attention says it all."""
     if find_spec("transformers") is None:
         return
     try:
         from transformers import AttentionInterface, AttentionMaskInterface
-        from transformers.masking_utils import sdpa_mask
+
     except ImportError:
         # Before 4.53, transformers cannot take a mask function, and its own error says that the name is unknown.
         return
     AttentionInterface.register(NAME, attention)
-    AttentionMaskInterface.register(NAME, sdpa_mask)
+    AttentionMaskInterface.register(NAME, mask)
+
+
+def mask(*arguments: Any, **options: Any) -> Any:
+    """Masks are made as for "sdpa": bool, or None where plain causal or full attention says it all.
+
+    A model that does not support "sdpa" may use the mask in code of its own, which needs it additive and whole.
+    """
+    from transformers.masking_utils import eager_mask, sdpa_mask
+
+    make = sdpa_mask if _supports_sdpa(type(options.get("config"))) else eager_mask
+    return make(*arguments, **options)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _supports_sdpa(config_class: type) -> bool:
+    """Asks the models that take this config. An unknown one gets the additive mask, which is always right."""
+    from transformers import PreTrainedModel
+
+    if config_class not in _SUPPORT:
+        waiting, models = [PreTrainedModel], []
+        while waiting:
+            models.append(waiting.pop())
+            waiting += models[-1].__subclasses__()
+        models = [model for model in models if getattr(model, "config_class", None) is config_class]
+        _SUPPORT[config_class] = bool(models) and all(model._supports_sdpa for model in models)
+        if models and not any(model._supports_sdpa or model._supports_attention_backend for model in models):
+            warnings.warn(f"models with a {config_class.__name__} may keep their own attention code", stacklevel=2)
+    return _SUPPORT[config_class]
 
 
 def attention(

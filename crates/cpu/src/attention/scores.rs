@@ -103,16 +103,13 @@ impl ScoreRow<'_> {
             ),
         };
         let (visible, vectors, hidden) = (&self.sight.keys, score_vectors(self.keys), simd.splat(f32::NEG_INFINITY));
-        for index in vectors.start..vectors.end.min(visible.start.div_ceil(LANES)) {
-            scores[index] =
-                simd.line(simd.keep_first(visible.start - index * LANES, hidden, simd.read(&scores[index])));
+        for (index, line) in
+            scores[..vectors.end.min(visible.start.div_ceil(LANES))].iter_mut().enumerate().skip(vectors.start)
+        {
+            *line = simd.line(simd.keep_first(visible.start - index * LANES, hidden, simd.read(line)));
         }
-        for index in vectors.start.max(visible.end / LANES)..vectors.end {
-            scores[index] = simd.line(simd.keep_first(
-                visible.end.saturating_sub(index * LANES),
-                simd.read(&scores[index]),
-                hidden,
-            ));
+        for (index, line) in scores[..vectors.end].iter_mut().enumerate().skip(vectors.start.max(visible.end / LANES)) {
+            *line = simd.line(simd.keep_first(visible.end.saturating_sub(index * LANES), simd.read(line), hidden));
         }
         factor
     }

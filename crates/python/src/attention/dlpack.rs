@@ -62,8 +62,11 @@ pub fn describe(tensor: &Bound<'_, PyAny>) -> PyResult<Option<(*mut u8, Layout)>
     let py = tensor.py();
     let (class, direct) = torch(py)?;
     let unreadable = || PyValueError::new_err("its numbers are not in the CPU's memory");
-    if !tensor.is_instance(class.bind(py))? || tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()? {
+    if !tensor.is_instance(class.bind(py))? {
         return Err(unreadable());
+    }
+    if tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()? {
+        return Err(PyValueError::new_err("it is a negated view; call resolve_neg() on it"));
     }
     let capsule;
     // SAFETY: the object is a tensor. Its description stays valid while it and the capsule live and the GIL is held.

@@ -1,7 +1,7 @@
 //! The library call: attention on a caller's strided arrays.
 
 mod backward;
-mod backward_tile;
+
 mod call;
 mod exact;
 mod forward;
@@ -79,13 +79,13 @@ impl Runtime {
         &mut self,
         attention: &Attention<'_>,
         mut output: TensorMut<'_>,
-        mut log_sum_exp: Option<&mut [LogSumExp]>,
+        log_sum_exp: Option<&mut [LogSumExp]>,
     ) -> Result<(), Error> {
         attention.check_forward(output.layout(), log_sum_exp.as_ref().map(|rows| rows.len()))?;
         self.run(attention, attention.sizes().queries, |level, format, work| match format {
-            None => exact::forward(attention, work, &mut output, log_sum_exp.as_deref_mut()),
+            None => exact::forward(attention, work, &mut output, log_sum_exp),
             Some(format) => with_simd!(level, simd => {
-                Call::new(simd, work.pool, attention, format).map(|call| call.forward(work, &mut output, log_sum_exp.as_deref_mut()))
+                Call::new(simd, work.pool, attention, format).map(|call| call.forward(work, &mut output, log_sum_exp))
             }),
         })
     }

@@ -11,34 +11,27 @@
 //! D is also Σ P ∘ dP. That form makes dP - D cancel exactly when one key has all the weight, so it is used wherever one
 //! block holds a whole row's weight.
 
-use std::f32::consts::LOG2_E;
-use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::slice;
 
 use monojog_ops::attention::{LogSumExp, Upstream};
-use monojog_ops::{FloatFormat, MatrixView, PAGE_TOKENS};
+use monojog_ops::{FloatFormat, MatrixView};
 
-use super::call::Call;
-use super::packing::BlockRows;
-use crate::attention::products::{
-    BLOCK_KEYS, BLOCK_PAGES, Keys, Operand, cut, mix_values, multiply_keys, score_vectors,
-};
+use super::operands::{CHUNK_LINES, CHUNK_OPERAND_LINES, ChunkOperand, PAGE_PANELS, narrow_rows, transpose};
+use super::softmax::{RowTerms, recompute};
+use crate::attention::products::{BLOCK_KEYS, Keys, Operand, mix_values, multiply_keys};
 use crate::attention::row::Heads;
 use crate::attention::scores::{Kernel, Query, ScoreRow, Sight, blocks, hull};
+use crate::attention::strided::call::Call;
+use crate::attention::strided::packing::BlockRows;
 use crate::memory::{Shared, split};
-use crate::pack::{Panels, line_depth, pack_line};
+use crate::pack::line_depth;
 use crate::prefetch::Lookahead;
 use crate::rows::{ROW_LINES, Rows, vectors};
-use crate::simd::math::{EXP2_FOR_BF16, EXP2_FOR_F32, exp2};
+use crate::simd::math::{EXP2_FOR_BF16, EXP2_FOR_F32};
 use crate::simd::{LANES, Line, Simd};
 use crate::tile::{Product, multiply, row_tiles};
 use crate::watch::Watch;
-
-/// The lines of rows in a chunk. One page of keys of its P or dS then stays in the first-level cache.
-const CHUNK_LINES: usize = 96;
-const PAGE_PANELS: usize = PAGE_TOKENS / LANES;
-const CHUNK_OPERAND_LINES: usize = BLOCK_PAGES * CHUNK_LINES * PAGE_PANELS;
 
 /// Which gradients to compute, and for the mask, where to add it.
 pub struct Wanted {
@@ -46,20 +39,6 @@ pub struct Wanted {
     pub key: bool,
     pub value: bool,
     pub mask: Option<Heads>,
-}
-
-/// What a row's weights and their gradients are recomputed from.
-#[derive(Clone, Copy, Default)]
-struct RowTerms {
-    largest: f32,
-    /// One over the total weight.
-    unit: f32,
-    /// D from the output, less the next term.
-    mean: f32,
-    /// The gradient by the row's log-sum-exp.
-    by_log_sum_exp: f32,
-    /// Whether one block holds all of the row's weight.
-    is_local: bool,
 }
 
 pub struct Problem<'a, S> {
@@ -392,150 +371,5 @@ impl<'a, S: Simd> Problem<'a, S> {
                 }
             },
         );
-    }
-}
-
-/// P and dS from scores and dP, in place. With dropout, P comes out as the forward pass applied it.
-#[inline(always)]
-fn recompute<S: Simd, const TERMS: usize, const DROPOUT: bool>(
-    simd: S,
-    fit: [f32; TERMS],
-    row: &ScoreRow<'_>,
-    terms: RowTerms,
-    [factor, gain]: [f32; 2],
-    weights: &mut [Line],
-    changes: &mut [Line],
-) {
-    let vectors = score_vectors(row.keys);
-    let (weights, changes) = (&mut weights[vectors.clone()], &mut changes[vectors.clone()]);
-    // The score is rounded before the subtraction, as the largest one was.
-    let (factor, largest, unit) = (simd.splat(factor), simd.splat(terms.largest), simd.splat(terms.unit));
-    macro_rules! share {
-        ($score:expr) => {
-            simd.mul(
-                unit,
-                exp2(simd, fit, simd.mul(simd.sub(simd.mul(simd.read($score), factor), largest), simd.splat(LOG2_E))),
-            )
-        };
-    }
-    if !terms.is_local && !DROPOUT {
-        for (weight, change) in weights.iter_mut().zip(changes) {
-            let share = share!(weight);
-            (*weight, *change) =
-                (simd.line(share), simd.line(simd.mul(share, simd.sub(simd.read(change), simd.splat(terms.mean)))));
-        }
-        return;
-    }
-
-    let (mut total, mut weighted, mut gains) = (simd.zero(), simd.zero(), [MaybeUninit::uninit(); BLOCK_KEYS / LANES]);
-    for (index, (weight, change)) in weights.iter_mut().zip(&mut *changes).enumerate() {
-        let share = share!(weight);
-        if DROPOUT {
-            let kept = *gains[index].write(row.drop_out(simd, vectors.start + index, simd.splat(gain)));
-            *change = simd.line(simd.mul(simd.read(change), kept));
-        }
-        (*weight, total, weighted) =
-            (simd.line(share), simd.add(total, share), simd.mul_add(share, simd.read(change), weighted));
-    }
-    let (total, weighted) = (simd.sum_lanes(total), simd.sum_lanes(weighted));
-    let mean =
-        simd.splat(if terms.is_local && total > 0.5 { weighted / total - terms.by_log_sum_exp } else { terms.mean });
-    for ((weight, change), kept) in weights.iter_mut().zip(changes).zip(&gains) {
-        *change = simd.line(simd.mul(simd.read(weight), simd.sub(simd.read(change), mean)));
-        if DROPOUT {
-            // SAFETY: the loop above wrote one for each weight.
-            *weight = simd.line(simd.mul(simd.read(weight), unsafe { kept.assume_init() }));
-        }
-    }
-}
-
-/// Makes f32 rows a left operand in `format`, in place.
-#[inline(always)]
-fn narrow_rows<S: Simd>(simd: S, format: FloatFormat, rows: &mut [Line], keys: &Range<usize>) {
-    let vectors = score_vectors(keys);
-    for row in rows.chunks_exact_mut(ROW_LINES).filter(|_| format != FloatFormat::F32) {
-        for pair in vectors.start / 2..vectors.end / 2 {
-            row[pair] = simd.line(simd.narrow_bf16(simd.read(&row[2 * pair]), simd.read(&row[2 * pair + 1])));
-        }
-    }
-}
-
-/// Writes the transpose of `count` rows as a left operand, whose rows are their columns.
-#[inline(always)]
-unsafe fn transpose<S: Simd>(simd: S, rows: &Rows, count: usize, to: &mut [Line]) {
-    let depth = line_depth(rows.format);
-    for (line, first) in (0..count).step_by(LANES * depth).enumerate() {
-        // Rows past the last are never multiplied, but for the partner of an odd last one, which must be zero.
-        let row = |index: usize| (first + index).min(count - 1);
-        for column in (0..rows.width).step_by(LANES) {
-            let mut square = [simd.zero(); LANES];
-            let (start, stride) = (rows.address(0, column), ROW_LINES * size_of::<Line>());
-            for (index, vector) in square.iter_mut().enumerate() {
-                // SAFETY: a row's storage is whole vectors, and has one to spare.
-                *vector = unsafe {
-                    if depth == 1 {
-                        simd.load(start.add(row(index) * stride))
-                    } else {
-                        let partner = if first + 2 * index + 1 < count {
-                            simd.load(start.add(row(2 * index + 1) * stride))
-                        } else {
-                            simd.zero()
-                        };
-                        simd.interleave_halves(simd.load(start.add(row(2 * index) * stride)), partner)[0]
-                    }
-                };
-            }
-            simd.transpose(&mut square);
-            let to = &mut to[column * ROW_LINES + line..][..(LANES - 1) * ROW_LINES + 1];
-            for (index, vector) in square.into_iter().enumerate() {
-                to[index * ROW_LINES] = simd.line(vector);
-            }
-        }
-    }
-}
-
-/// A chunk's P or dS as a right operand whose inputs are the rows: `[page of keys][line][panel]`.
-struct ChunkOperand {
-    panels: Panels,
-    /// The lines of each page that have been written. The rest stand for zeros.
-    covered: [Range<usize>; BLOCK_PAGES],
-}
-
-impl ChunkOperand {
-    #[inline(always)]
-    fn new(lines: &mut [Line], format: FloatFormat) -> Self {
-        Self {
-            panels: Panels::interleaved(lines[..CHUNK_OPERAND_LINES].as_mut_ptr(), format, PAGE_PANELS),
-            covered: Default::default(),
-        }
-    }
-
-    /// Takes a tile's rows, which have numbers for `keys`, as the lines from `first` on.
-    #[inline(always)]
-    unsafe fn take<S: Simd>(&mut self, simd: S, tile: &[Line], rows: usize, first: usize, keys: &Range<usize>) {
-        let (format, depth, written) = (self.panels.format, line_depth(self.panels.format), score_vectors(keys));
-        for page in cut(keys.clone(), PAGE_TOKENS).map(|keys| keys.start / PAGE_TOKENS) {
-            let (covered, to) = (&mut self.covered[page], self.panels.from(0, page * CHUNK_LINES));
-            let (start, gap) = if Range::is_empty(covered) { (first, first) } else { (covered.start, covered.end) };
-            *covered = start..first + rows.div_ceil(depth);
-            // SAFETY: the lines are within the chunk's.
-            unsafe {
-                if gap < first {
-                    to.at(0, gap).write_bytes(0, (first - gap) * PAGE_PANELS);
-                }
-                for (line, row) in (first..).zip((0..rows).step_by(depth)) {
-                    for panel in 0..PAGE_PANELS {
-                        let (index, mut pair) = (page * PAGE_PANELS + panel, [simd.zero(); 2]);
-                        if written.contains(&index) {
-                            pair[0] = simd.read(&tile[row * ROW_LINES + index]);
-                            if depth > 1 && row + 1 < rows {
-                                pair[1] = simd.read(&tile[(row + 1) * ROW_LINES + index]);
-                            }
-                        }
-                        simd.store(to.at(panel, line), pack_line(simd, format, pair[0], pair[1]));
-                    }
-                }
-            }
-        }
     }
 }

@@ -4,15 +4,20 @@
 //! key's over chunks in order. One thread can walk the grid block by block, or several can take each anti-diagonal
 //! together, since no two of its cells share a row or a column. Both give the same bits.
 
+mod operands;
+mod problem;
+mod softmax;
+
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::slice;
 use std::sync::OnceLock;
 
 use monojog_ops::attention::{Dtype, Error, Gradients, Layout, TensorMut, Upstream, zeros};
+use problem::{Problem, Wanted};
 
 use super::Work;
-use super::backward_tile::{Problem, Wanted};
+
 use super::call::Call;
 use crate::attention::products::BLOCK_KEYS;
 use crate::attention::row::Heads;
