@@ -165,6 +165,14 @@ def test_text_stays_text_in_the_terminal_and_the_picture(tiny, tmp_path):
     assert {"<", "script", "&", r"\u{1b}", "1.00"} <= set(texts)
 
 
+def test_blank_and_long_labels(tiny, tmp_path):
+    seen = monojog.Model(tiny).inspect("x\u00a0 " + "ক্ষু" * 60, [0], [0])
+    assert r"\u{a0}" in seen.svg()
+    assert f">{'ক্ষু' * 5}…<" in seen.svg()
+    seen.save(tmp_path / "seen.npz")
+    assert np.load(tmp_path / "seen.npz")["words"][-1].endswith("ক্ষু…")
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -173,6 +181,7 @@ def test_text_stays_text_in_the_terminal_and_the_picture(tiny, tmp_path):
         (["--heads", "3-1"], "0,5-7"),
         (["--layers", "0-99999999999"], "0,5-7"),
         (["--rows", -9], "no row -9"),
+        (["--summary", "--save", "a.npy"], "only the attention"),
         (["--hidden-states"], "--save or --json"),
         (["--html", "no/such/folder/a.html"], "No such file"),
     ],

@@ -1,5 +1,6 @@
 //! `monojog inspect`.
 
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::str::FromStr;
 
@@ -26,7 +27,7 @@ pub struct Arguments {
     chat: bool,
     /// First generate a greedy reply of up to N tokens, and look at that too
     #[arg(long, value_name = "N")]
-    generate: Option<usize>,
+    generate: Option<NonZeroUsize>,
     /// Layers, such as 0,5-7 [default: all]
     #[arg(long, value_name = "LIST")]
     layers: Option<Indices<usize>>,
@@ -101,6 +102,11 @@ pub fn main(arguments: &Arguments) -> Result<()> {
         has_numbers || !(hidden_states || arguments.top_k.is_some()),
         "--hidden-states and --top-k need --save or --json"
     );
+    let is_npy = save.as_deref().is_some_and(Inspection::saves_attention_alone);
+    ensure!(
+        !(is_npy && (summary || hidden_states || arguments.top_k.is_some())),
+        "an .npy file holds only the attention; save to .npz"
+    );
     let has_labels = has_tables || html.is_some() || svg.is_some();
     ensure!(
         has_labels || !(arguments.skip_first || arguments.group.is_some()),
@@ -115,17 +121,22 @@ pub fn main(arguments: &Arguments) -> Result<()> {
 
     let (model, messages) = (arguments.model.load(true)?, [Message::user(&text)]);
     let prompt = if arguments.chat { Prompt::Chat(&messages) } else { Prompt::Text(&text) };
-    let greedy = |count| GenerateOptions { max_tokens: Some(count), temperature: Some(0.0), ..Default::default() };
-    let reply = arguments.generate.map(|count| model.generate(prompt, &greedy(count))).transpose()?;
-    let options = InspectOptions {
+    let mut options = InspectOptions {
         layers: arguments.layers.clone().map(|list| list.0),
         heads: arguments.heads.clone().map(|list| list.0),
-        rows: arguments.rows.clone().map(|list| list.0),
-        reply: reply.map(|reply| reply.tokens).unwrap_or_default(),
+
         attention: !summary,
         hidden_states,
         top_k: arguments.top_k.unwrap_or(InspectOptions::default().top_k),
+        ..Default::default()
     };
+    if let Some(count) = arguments.generate {
+        // Whatever can be checked without the reply is checked before it is generated.
+        model.select(prompt, &InspectOptions { rows: Some(vec![0]), ..options.clone() })?;
+        let greedy = GenerateOptions { max_tokens: Some(count.get()), temperature: Some(0.0), ..Default::default() };
+        options.reply = model.generate(prompt, &greedy)?.tokens;
+    }
+    options.rows = arguments.rows.clone().map(|list| list.0);
     let (selection, view) =
         (model.select(prompt, &options)?, View { grouping: arguments.group, skip_first: arguments.skip_first });
     html.iter().try_for_each(|_| selection.check_html(view))?;

@@ -18,7 +18,11 @@ pub fn escape(text: &str) -> String {
 /// A unit's text as a label on one line: without its outer spaces, and with whatever cannot be seen spelled out.
 pub fn label(text: &str) -> String {
     let trimmed = text.trim_matches(' ');
-    let mut label = String::new();
+    let is_blank = |character: char| {
+        character.is_whitespace()
+            || matches!(character, '\u{ad}' | '\u{200b}'..='\u{200f}' | '\u{2060}'..='\u{2064}' | '\u{feff}')
+    };
+    let (is_all_blank, mut label) = (trimmed.chars().all(is_blank), String::new());
     for character in if trimmed.is_empty() { text } else { trimmed }.chars() {
         match character {
             ' ' if trimmed.is_empty() => label.push('␣'),
@@ -26,7 +30,7 @@ pub fn label(text: &str) -> String {
             '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{2028}' | '\u{2029}' | '\u{fffe}' | '\u{ffff}' => {
                 label.extend(character.escape_unicode())
             }
-            _ if character.is_control() => label.extend(character.escape_default()),
+            _ if character.is_control() || is_all_blank => label.extend(character.escape_default()),
             _ => label.push(character),
         }
     }

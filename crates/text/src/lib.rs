@@ -11,7 +11,7 @@ mod template;
 mod template_limits;
 mod tokenizer;
 
-pub use passage::{Grouping, Passage, Unit};
+pub use passage::{Grouping, Passage, Unit, shorten};
 pub use stop::StopStrings;
 pub use stream::TextStream;
 pub use template::{ChatTemplate, Message};

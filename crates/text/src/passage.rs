@@ -46,6 +46,13 @@ pub struct Unit {
     pub text: String,
 }
 
+/// `text` if it has at most `most` characters, and otherwise as many whole graphemes as fit before an ellipsis.
+pub fn shorten(text: &str, most: usize) -> String {
+    let Some((limit, _)) = text.char_indices().nth(most) else { return text.into() };
+    let end = text.grapheme_indices(true).map(|(start, _)| start).take_while(|&start| start < limit).last();
+    format!("{}…", &text[..end.unwrap_or(0)])
+}
+
 /// A text, and where in it each token lies.
 #[derive(Clone, Debug, Default)]
 pub struct Passage {

@@ -43,7 +43,7 @@ impl Example {
             Error::unless(fields.insert(name.clone(), value).is_none(), || format!("it gives {name} twice"))?;
         }
         let labels = fields.remove("tokens");
-        let is_direct = fields.contains_key("q") && !fields.contains_key("x");
+        let is_direct = ["q", "k", "v"].iter().any(|name| fields.contains_key(*name)) && !fields.contains_key("x");
         let mut take = |name: &str| {
             read_matrix(
                 name,

@@ -12,6 +12,7 @@ use crate::markup::page;
 use crate::report::{Block, Cell, check_cells, to_html};
 
 const MOST_HEADS: usize = 64;
+const MOST_SCORES: usize = 1 << 18;
 
 /// The spread of scores is measured on this many random queries, each against this many random keys.
 const MEASURED_QUERIES: usize = 600;
@@ -57,6 +58,12 @@ impl Example {
                 )
             },
         )?;
+        let (tokens, scores) = (self.tokens.len(), heads * self.tokens.len().pow(2));
+        if scores > MOST_SCORES {
+            return Err(Error::TooLarge(format!(
+                "{heads} heads of {tokens} tokens have {scores} scores, and an explanation takes {MOST_SCORES}; use fewer of either"
+            )));
+        }
         self.work(heads, causal, true)
     }
 
@@ -101,8 +108,8 @@ impl Explanation {
             ("unmasked-unscaled", false, false),
         ] {
             variants.push((class, self.example.work(self.weights.len(), causal, is_scaled)?.attention()));
-            check_cells(variants.iter().flat_map(|(_, blocks)| blocks).chain(&before))?;
         }
+        check_cells(variants.iter().flat_map(|(_, blocks)| blocks).chain(&before))?;
         let variants: String = variants
             .iter()
             .map(|(class, blocks)| format!("<div class=\"variant {class}\">{}</div>\n", to_html(blocks)))

@@ -196,7 +196,7 @@ impl Run<'_> {
         vec![
             Block::heading("Tokens"),
             Block::text(format!(
-                "The tokenizer cuts the text into {} tokens, each an id in its vocabulary. A common word is one token; a letter of a \
+                "The tokenizer cuts the text into tokens, {} here, each an id in its vocabulary. A common word is one token; a letter of a \
                  script that it has seen little of can take several. From here on, everything is a matrix with a row for each token.",
                 ids.len()
             )),

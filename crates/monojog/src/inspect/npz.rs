@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::path::Path;
 
-use monojog_text::Grouping;
+use monojog_text::{Grouping, shorten};
 use zip::write::{SimpleFileOptions, ZipWriter};
 
 use super::{Array, Inspection};
@@ -11,6 +11,9 @@ use crate::{Error, write_file};
 
 /// The version of our set of arrays, saved among them.
 const FORMAT_VERSION: i32 = 1;
+
+/// NumPy pads every string of an array to the longest, so one long label would cost as much again for each other.
+const LONGEST_LABEL: usize = 128;
 
 /// Every array here has elements made of four-byte words.
 struct Entry<'a> {
@@ -34,6 +37,10 @@ impl<'a> Entry<'a> {
 
     fn indices(indices: &'a [usize]) -> Self {
         Self::integers(&[indices.len()], indices.iter().map(|&index| index as i32))
+    }
+
+    fn labels(labels: &[String]) -> Self {
+        Self::strings(&[labels.len()], labels.iter().map(|label| shorten(label, LONGEST_LABEL)).collect())
     }
 
     fn strings(shape: &[usize], strings: Vec<String>) -> Self {
@@ -62,10 +69,15 @@ impl<'a> Entry<'a> {
 }
 
 impl Inspection {
+    /// Whether `path` ends in `.npy`.
+    pub fn saves_attention_alone(path: &Path) -> bool {
+        path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("npy"))
+    }
+
     /// Saves every array for `numpy.load`. If `path` ends in `.npy`, it saves the attention alone.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
         let (path, selection) = (path.as_ref(), &self.selection);
-        if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("npy")) {
+        if Self::saves_attention_alone(path) {
             Error::unless(self.hidden_states.is_none(), || {
                 "an .npy file holds only the attention; use .npz for hidden states".into()
             })?;
@@ -76,7 +88,7 @@ impl Inspection {
         let mut entries = vec![
             ("format_version", Entry::integers(&[], [FORMAT_VERSION].into_iter())),
             ("text", Entry::strings(&[], vec![selection.passage.text().into()])),
-            ("tokens", Entry::strings(&[tokens], selection.tokens())),
+            ("tokens", Entry::labels(&selection.tokens())),
             ("ids", Entry::integers(&[tokens], selection.ids.iter().map(|&id| id as i32))),
             ("layers", Entry::indices(&selection.layers)),
             ("heads", Entry::indices(&selection.heads)),
@@ -85,7 +97,7 @@ impl Inspection {
             ("top_weights", Entry::floats(&self.top_weights)),
             ("entropy", Entry::floats(&self.entropy)),
             ("received", Entry::floats(&self.received)),
-            ("words", Entry::strings(&[words.len()], words)),
+            ("words", Entry::labels(&words)),
             ("word_totals", Entry::floats(&word_totals)),
         ];
         entries.extend(self.attention.iter().map(|array| ("attention", Entry::floats(array))));

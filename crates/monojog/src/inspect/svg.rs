@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use monojog_text::Unit;
+use monojog_text::{Unit, shorten};
 
 use super::grouped::Units;
 use super::selection::NARROW;
@@ -11,9 +11,10 @@ use crate::Error;
 use crate::markup::escape;
 use crate::report::shown;
 
-/// The most cells that the mask may leave in a picture.
+/// The most unmasked cells and column labels in a picture.
 const MOST_CELLS: usize = 100_000;
 
+const LONGEST_LABEL: usize = 24;
 const CELL: usize = 34;
 const GAP: usize = 24;
 const TITLE: usize = 26;
@@ -28,10 +29,11 @@ const HATCH: &str = "<pattern id=\"masked\" width=\"6\" height=\"6\" patternUnit
 impl Selection {
     /// Checks that [`Inspection::svg`] will be able to draw it.
     pub fn check_svg(&self, view: View) -> Result<(), Error> {
-        match view.units(self).visible_cells().saturating_mul(self.all_heads().count()) {
+        let units = view.units(self);
+        match (units.visible_cells() + units.units.len()).saturating_mul(self.all_heads().count()) {
             ..=MOST_CELLS => Ok(()),
             cells => Err(Error::TooLarge(format!(
-                "the picture would have {cells} cells, and the limit is {MOST_CELLS}; {NARROW}, or make a page"
+                "the picture would have {cells} cells and labels, and the limit is {MOST_CELLS}; {NARROW}, or make a page"
             ))),
         }
     }
@@ -42,7 +44,8 @@ impl Inspection {
     pub fn svg(&self, view: View) -> Result<String, Error> {
         self.selection.check_svg(view)?;
         let (attention, units) = (self.weights()?, view.units(&self.selection));
-        let labels: Vec<String> = units.units.iter().map(|Unit { text, .. }| shown(text)).collect();
+        let labels: Vec<String> =
+            units.units.iter().map(|Unit { text, .. }| shown(&shorten(text, LONGEST_LABEL))).collect();
         let margin = LETTER * labels.iter().map(|label| label.chars().count()).max().unwrap_or(0) + 12;
         let across = (margin + CELL * units.units.len()).max(140) + GAP + margin / 2;
         let down = TITLE + margin * 3 / 4 + CELL * units.rows.len() + GAP;

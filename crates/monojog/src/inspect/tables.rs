@@ -53,7 +53,11 @@ impl Inspection {
             |layer: usize| self.entropy.at(&[layer]).iter().map(|&entropy| Cell::Number(entropy.into())).collect();
         let rows =
             selection.layers.iter().enumerate().map(|(index, layer)| (format!("layer {layer}"), entropies(index)));
-        blocks.push(Block::table("Entropy by head, in nats: 0 is all weight on one token", &columns, rows));
+        blocks.push(Block::table(
+            "Entropy by head, in nats over all tokens, the first included: 0 is all weight on one token",
+            &columns,
+            rows,
+        ));
         Ok(blocks)
     }
 
