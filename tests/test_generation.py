@@ -75,6 +75,12 @@ def test_stop_strings(tmp_path, stop, text, count):
     assert (len(stream.reply.tokens), stream.reply.finish_reason) == (count, "stop")
 
 
+def test_a_reply_can_end_inside_a_draft(tmp_path):
+    model = recite(tmp_path, [*b"abcdefgha"], max_position_embeddings=40)
+    for options, text in [({"stop": "ef"}, "abcd"), ({"max_tokens": 4}, "abcd"), ({}, "abcdefgh" * 2)]:
+        assert model.generate("abcdefgh" * 3, **options).text == text
+
+
 def test_rows_that_the_tokenizer_lacks_are_never_chosen(tmp_path):
     model = recite(tmp_path, [*b"a", 265], vocab_size=270)
     assert model.logits("a").argmax() == 265

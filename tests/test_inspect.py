@@ -35,11 +35,11 @@ def test_f32_matches_eager_attention(tmp_path, family):
     assert np.abs(seen.hidden_states[:-1] - states).max() < 1e-4 * np.abs(states).max()
 
 
-@pytest.mark.parametrize("dtype", ["f32", "bf16"])
-def test_a_selection_has_the_bits_of_the_whole(tiny, dtype):
+@pytest.mark.parametrize("mode", [{"dtype": "f32"}, {"dtype": "bf16"}, {"quant": "int8"}], ids=str)
+def test_a_selection_has_the_bits_of_the_whole(tiny, mode):
     ids, rows = random_ids(600), [599, 3, -2, 256]
-    whole = monojog.Model(tiny, dtype=dtype, threads=1).inspect(ids, hidden_states=True)
-    model = monojog.Model(tiny, dtype=dtype, threads=3, step_tokens=70)
+    whole = monojog.Model(tiny, **mode, threads=1).inspect(ids, hidden_states=True)
+    model = monojog.Model(tiny, **mode, threads=3, step_tokens=70)
     for _ in ["cold", "cached"]:
         part = model.inspect(ids, layers=[1], heads=[4, 0], rows=rows, hidden_states=True)
         assert part.rows == [599, 3, 598, 256]

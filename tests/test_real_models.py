@@ -3,6 +3,7 @@
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.pytorch_utils import Conv1D
 
 import monojog
 from checkpoints import BENGALI, ENGLISH, mean_kl, random_ids, reference_logits, relative_error
@@ -35,6 +36,32 @@ def test_the_default_mode_is_as_close_to_f32_as_transformers_in_bf16(name, text)
     ours, theirs = mean_kl(model.logits(ids), exact), mean_kl(reference_logits(name, ids, torch.bfloat16), exact)
     print(f"KL from f32 on {model.info['instruction_set']}: {ours:.6f}, and {theirs:.6f} for transformers")
     assert ours <= theirs
+
+
+@TEXTS
+@pytest.mark.parametrize("name", [SMOL, GPT2, DEFAULT])
+def test_int8_is_as_close_to_f32_as_scales_per_32_values(name, text):
+    """The yardstick is Q8_0's arithmetic, simulated in PyTorch on every matrix and its input."""
+
+    def q8_0(tensor):
+        blocks = tensor.unflatten(-1, (-1, 32))
+        step = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+        return ((blocks / step).round() * step).flatten(-2)
+
+    model = monojog.Model(name, quant="int8")
+    ids = model.encode(text)
+    simulated = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    with torch.no_grad():
+        for layer in simulated.modules():
+            if isinstance(layer, (torch.nn.Linear, Conv1D)):
+                weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+                weight.copy_(q8_0(weight))
+                layer.register_forward_pre_hook(lambda _, inputs: q8_0(inputs[0]))
+        yardstick = simulated(torch.tensor([ids])).logits[0].numpy()
+    exact = reference_logits(name, ids)
+    ours, theirs = mean_kl(model.logits(ids), exact), mean_kl(yardstick, exact)
+    print(f"KL from f32: int8 {ours:.6f}, simulated Q8_0 {theirs:.6f}")
+    assert ours <= 1.1 * theirs
 
 
 def test_the_chat_template_gives_the_same_tokens():

@@ -25,6 +25,7 @@ class _Options(TypedDict, total=False):
     seed: int | None
     stop: str | Sequence[str] | None
     ignore_eos: bool
+    no_speculation: bool
 
 @final
 class Reply:
@@ -94,6 +95,7 @@ class Model:
         model: _Path = ...,
         *,
         dtype: Literal["auto", "f32", "bf16"] = "auto",
+        quant: Literal["int8"] | None = None,
         threads: int | None = None,
         step_tokens: int | None = None,
         cache_memory: int | None = None,

@@ -4,6 +4,7 @@
 
 mod bench;
 mod chat;
+mod eval;
 mod explain;
 mod info;
 mod input;
@@ -35,6 +36,8 @@ enum Command {
     Explain(explain::Arguments),
     /// Show what a model attends to
     Inspect(inspect::Arguments),
+    /// Measure how well a model predicts a text, and how far it is from another
+    Eval(eval::Arguments),
     /// Show a model's shape and memory, and how this machine runs it
     Info(info::Arguments),
     /// Time prefill and decoding
@@ -47,6 +50,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Ok(Command::Run(arguments)) => run::main(&arguments),
         Ok(Command::Explain(arguments)) => explain::main(&arguments),
         Ok(Command::Inspect(arguments)) => inspect::main(&arguments),
+        Ok(Command::Eval(arguments)) => eval::main(&arguments),
         Ok(Command::Info(arguments)) => info::main(&arguments),
         Ok(Command::Bench(arguments)) => bench::main(&arguments),
         Err(usage) => {

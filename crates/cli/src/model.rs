@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use clap::Args;
-use monojog::{DEFAULT_MODEL, Dtype, Info, LoadOptions, Model};
+use monojog::{DEFAULT_MODEL, Dtype, Info, LoadOptions, Model, Quant};
 
 use crate::terminal;
 
@@ -15,6 +15,9 @@ pub struct ModelArguments {
     /// Arithmetic and KV cache: auto (keeps the stored weights exactly), f32 or bf16
     #[arg(long, default_value = "auto")]
     dtype: Dtype,
+    /// Quantise the weights while loading: int8
+    #[arg(long)]
+    quant: Option<Quant>,
     /// Threads [default: the physical cores that this process may use]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
@@ -23,23 +26,32 @@ pub struct ModelArguments {
 impl ModelArguments {
     /// Whether any of them differs from its default.
     pub fn is_given(&self) -> bool {
-        self.model != DEFAULT_MODEL || self.dtype != Dtype::Auto || self.threads.is_some()
+        self.model != DEFAULT_MODEL || self.dtype != Dtype::Auto || self.quant.is_some() || self.threads.is_some()
     }
 
     pub fn options(&self) -> LoadOptions {
-        let mut options = LoadOptions { dtype: self.dtype, threads: self.threads, ..Default::default() };
+        let mut options =
+            LoadOptions { dtype: self.dtype, quant: self.quant, threads: self.threads, ..Default::default() };
         options.hub.on_download = Some(terminal::download_progress());
         options
     }
 
     pub fn load(&self, start_early: bool) -> Result<Model> {
-        let options = LoadOptions { start_early, ..self.options() };
-        Ok(Model::load(&self.model, &options).inspect(|model| warn(model.info()))?)
+        load(&self.model, &LoadOptions { start_early, ..self.options() })
+    }
+
+    /// Another model, unquantised and in f32.
+    pub fn load_reference(&self, name: &str) -> Result<Model> {
+        load(name, &LoadOptions { dtype: Dtype::F32, quant: None, ..self.options() })
     }
 
     pub fn describe(&self) -> Result<Info> {
         Ok(Info::read(&self.model, &self.options()).inspect(warn)?)
     }
+}
+
+fn load(name: &str, options: &LoadOptions) -> Result<Model> {
+    Ok(Model::load(name, options).inspect(|model| warn(model.info()))?)
 }
 
 fn warn(info: &Info) {

@@ -60,12 +60,25 @@ struct GenerationArguments {
     /// Carry on past the model's end tokens
     #[arg(long)]
     ignore_eos: bool,
+    /// Do not guess tokens that repeat earlier text; the reply is the same either way
+    #[arg(long)]
+    no_speculation: bool,
 }
 
 impl GenerationArguments {
     fn options(&self) -> GenerateOptions {
-        let &Self { max_tokens, temperature, top_k, top_p, min_p, repetition_penalty, seed, ref stop, ignore_eos } =
-            self;
+        let &Self {
+            max_tokens,
+            temperature,
+            top_k,
+            top_p,
+            min_p,
+            repetition_penalty,
+            seed,
+            ref stop,
+            ignore_eos,
+            no_speculation,
+        } = self;
         GenerateOptions {
             max_tokens,
             temperature,
@@ -76,6 +89,7 @@ impl GenerationArguments {
             seed,
             stop: stop.clone(),
             ignore_eos,
+            no_speculation,
         }
     }
 }

@@ -13,6 +13,7 @@ use crate::linear::{self, Affine, Finish};
 use crate::memory::{Region, Scratch};
 use crate::pool::Pool;
 use crate::program::{Instruction, Kernel, Layer, Program, Projection};
+use crate::quant::quantise_row;
 use crate::rows::{ROW_LINES, Rows};
 use crate::rowwise::{self, Norm, Pointwise, Turns, for_each_row};
 use crate::simd::Simd;
@@ -33,19 +34,20 @@ pub struct Settings {
     /// The pages of the KV cache. One takes memory only once it is used.
     pub pages: usize,
     /// Whether to put off packing the weights until after the first output, reading them from their source meanwhile.
+    /// Weights that are to be quantised are never put off.
     pub start_early: bool,
 }
 
 /// Packs the weights of `plan` and prepares its kernels. It fails for want of memory or threads.
 pub fn compile(plan: &Plan, source: Arc<dyn WeightSource>, settings: Settings) -> io::Result<Box<dyn Backend>> {
-    let Formats { weights, activations, cache } = settings.formats;
+    let Formats { weights, activations, cache, quant } = settings.formats;
     assert!(
         activations == FloatFormat::F32 || [weights, activations, cache] == [FloatFormat::Bf16; 3],
         "activations are f32, or bf16 with bf16 weights and cache"
     );
     let mut backend: Box<dyn Backend> = with_simd!(settings.level, simd => Box::new(Cpu {
         simd,
-        program: Program::new(plan, activations),
+        program: Program::new(plan, settings.formats),
         weights: Weights::new(plan, source, settings.formats)?,
         cache: Cache::new(plan, cache, settings.pages)?,
         activations,
@@ -54,7 +56,7 @@ pub fn compile(plan: &Plan, source: Arc<dyn WeightSource>, settings: Settings) -
         pool: Pool::new(settings.threads)?,
         has_answered: false,
     }));
-    if !settings.start_early {
+    if !settings.start_early || quant.is_some() {
         backend.finish_loading();
     }
     Ok(backend)
@@ -244,6 +246,10 @@ impl<S: Simd> Step<'_, S> {
                 Kernel::Map { input, function, output } => {
                     let (function, input) = (places.pointwise(function), places.rows(input));
                     each_row!(output, row => rowwise::map(simd, &function, &input, &output, row));
+                }
+                Kernel::Quantise { input, output } => {
+                    let input = places.rows(input);
+                    each_row!(output, row => quantise_row(simd, &input, &output, row));
                 }
                 Kernel::Rotate { input, rope, output } => {
                     let (turns, input) = (&self.turns[rope], places.rows(input));

@@ -16,9 +16,11 @@ pub(crate) enum Token {
     #[cfg(target_arch = "x86_64")]
     Avx2(Avx2),
     #[cfg(target_arch = "x86_64")]
-    Avx512(Avx512<false>),
+    Avx512(Avx512<false, false>),
     #[cfg(target_arch = "x86_64")]
-    Avx512Bf16(Avx512<true>),
+    Avx512Vnni(Avx512<true, false>),
+    #[cfg(target_arch = "x86_64")]
+    Avx512Bf16(Avx512<true, true>),
 }
 
 /// Evaluates `$body` with `$simd` bound to the level's [`Simd`](crate::simd::Simd) value.
@@ -30,6 +32,8 @@ macro_rules! with_simd {
             $crate::level::Token::Avx2($simd) => $body,
             #[cfg(target_arch = "x86_64")]
             $crate::level::Token::Avx512($simd) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::level::Token::Avx512Vnni($simd) => $body,
             #[cfg(target_arch = "x86_64")]
             $crate::level::Token::Avx512Bf16($simd) => $body,
         }
@@ -59,6 +63,8 @@ impl Level {
             #[cfg(target_arch = "x86_64")]
             Avx512::detect().map(Token::Avx512),
             #[cfg(target_arch = "x86_64")]
+            Avx512::detect().map(Token::Avx512Vnni),
+            #[cfg(target_arch = "x86_64")]
             Avx512::detect().map(Token::Avx512Bf16),
         ];
         tokens.into_iter().flatten().map(Self).collect()
@@ -86,7 +92,7 @@ impl Level {
             #[cfg(target_arch = "x86_64")]
             Token::Avx2(_) => "avx2",
             #[cfg(target_arch = "x86_64")]
-            Token::Avx512(_) => "avx512",
+            Token::Avx512(_) | Token::Avx512Vnni(_) => "avx512",
             #[cfg(target_arch = "x86_64")]
             Token::Avx512Bf16(_) => "avx512-bf16",
         }
@@ -100,6 +106,10 @@ impl Level {
 
 impl fmt::Debug for Level {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        #[cfg(target_arch = "x86_64")]
+        if let Token::Avx512(_) = self.0 {
+            return formatter.pad("avx512 without VNNI");
+        }
         formatter.pad(self.name())
     }
 }

@@ -16,6 +16,7 @@ mod pack;
 mod pool;
 mod prefetch;
 mod program;
+mod quant;
 mod rows;
 mod rowwise;
 mod simd;

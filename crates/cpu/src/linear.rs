@@ -14,7 +14,7 @@ use crate::prefetch::{CacheLevel, Lookahead, prefetch};
 use crate::rows::{BLOCK_WORDS, ROW_LINES, Rows};
 use crate::simd::math::activate;
 use crate::simd::{LANES, Line, Simd};
-use crate::tile::{Product, TILE_PANELS, multiply, rounds, row_tiles, tile_panels};
+use crate::tile::{Product, TILE_PANELS, multiply, multiply_int8, rounds, row_tiles, tile_panels};
 use crate::weights::{Matrix, STRIP, block_panels};
 
 /// The most rows in an item: their sums share the second-level cache with two blocks of weights.
@@ -219,7 +219,13 @@ impl Item {
                     near,
                 };
                 // SAFETY: the block's lines cover one block of the input, and `sums` has a strip for each row.
-                unsafe { multiply(simd, &mut product) };
+                unsafe {
+                    if matrix.scales.is_some() {
+                        multiply_int8(simd, &mut product)
+                    } else {
+                        multiply(simd, &mut product)
+                    }
+                };
                 far = product.far;
                 if block + 1 == blocks {
                     done(rows, sums);
@@ -238,16 +244,16 @@ impl Item {
         gate_sums: &[Line],
     ) {
         let (layer, first) = (&projection.layer, self.strip * STRIP);
-        let (output, bias) = (projection.output, self.bias(simd, layer));
+        let output = projection.output;
         let width = STRIP.min(output.width - first);
         for row in rows {
             let index = (row - self.rows.start) * TILE_PANELS;
-            let mut y = biased(simd, &sums[index..], bias);
+            let mut y = self.result(simd, layer, &sums[index..]);
             match &projection.finish {
                 Finish::Store => {}
                 Finish::Activate(activation) => y = activate(simd, *activation, y),
                 Finish::Gate(activation, gate) => {
-                    let gate = activate(simd, *activation, biased(simd, &gate_sums[index..], self.bias(simd, gate)));
+                    let gate = activate(simd, *activation, self.result(simd, gate, &gate_sums[index..]));
                     for (y, gate) in y.iter_mut().zip(gate) {
                         *y = simd.mul(gate, *y);
                     }
@@ -266,24 +272,26 @@ impl Item {
         }
     }
 
+    /// One row of a layer's result, from its sums.
     #[inline(always)]
-    fn bias<S: Simd>(&self, simd: S, layer: &Affine<'_>) -> [S::Vector; TILE_PANELS] {
-        let mut bias = [simd.zero(); TILE_PANELS];
-        if let Some(lines) = layer.bias {
-            for (vector, line) in bias.iter_mut().zip(&lines[self.strip * TILE_PANELS..][..TILE_PANELS]) {
-                *vector = simd.read(line);
+    fn result<S: Simd>(&self, simd: S, layer: &Affine<'_>, sums: &[Line]) -> [S::Vector; TILE_PANELS] {
+        let (mut result, first) = ([simd.zero(); TILE_PANELS], self.strip * TILE_PANELS);
+        for (vector, sum) in result.iter_mut().zip(&sums[..TILE_PANELS]) {
+            *vector = simd.read(sum);
+        }
+        if let Some(scales) = layer.matrix.scales {
+            for (panel, vector) in result.iter_mut().enumerate() {
+                // SAFETY: there is a line of scales for each panel.
+                *vector = simd.mul(*vector, unsafe { simd.load(scales.at(first + panel)) });
             }
         }
-        bias
+        if let Some(bias) = layer.bias {
+            for (vector, line) in result.iter_mut().zip(&bias[first..][..TILE_PANELS]) {
+                *vector = simd.add(*vector, simd.read(line));
+            }
+        }
+        result
     }
-}
-
-#[inline(always)]
-fn biased<S: Simd>(simd: S, sums: &[Line], mut bias: [S::Vector; TILE_PANELS]) -> [S::Vector; TILE_PANELS] {
-    for (bias, sum) in bias.iter_mut().zip(&sums[..TILE_PANELS]) {
-        *bias = simd.add(simd.read(sum), *bias);
-    }
-    bias
 }
 
 /// A block of 16-bit weights as f32, and its lines.

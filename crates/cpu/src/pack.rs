@@ -202,7 +202,7 @@ fn load_columns<S: Simd>(simd: S, source: &MatrixView<'_>, row: usize, column: u
 
 /// 16 numbers of a row from `column` on, with zeros for whatever lies outside the matrix.
 #[inline(always)]
-fn load_run<S: Simd>(simd: S, source: &MatrixView<'_>, row: usize, column: usize) -> S::Vector {
+pub fn load_run<S: Simd>(simd: S, source: &MatrixView<'_>, row: usize, column: usize) -> S::Vector {
     let [rows, columns] = source.shape();
     if row >= rows {
         simd.zero()

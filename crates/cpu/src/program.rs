@@ -1,8 +1,9 @@
 //! Compiling a plan: which operations fuse, which rows each needs, and where each value lives.
 
-use monojog_ops::{FloatFormat, Heads, Index, NormKind, Op, Plan, Rope, Value, WeightId};
+use monojog_ops::{FloatFormat, Formats, Heads, Index, NormKind, Op, Plan, Rope, Value, WeightId};
 
 use crate::linear::Finish;
+use crate::quant::words;
 use crate::rows::blocks;
 use crate::rowwise::Pointwise;
 
@@ -40,6 +41,10 @@ pub enum Kernel {
         function: Pointwise<Value>,
         output: Value,
     },
+    Quantise {
+        input: Value,
+        output: Value,
+    },
     /// `rope` is a place in [`Program::ropes`].
     Rotate {
         input: Value,
@@ -66,7 +71,10 @@ impl Kernel {
             Self::Map { input, function: Pointwise::Add(other) | Pointwise::Multiply(other), .. } => {
                 vec![*input, *other]
             }
-            Self::Norm { input, .. } | Self::Map { input, .. } | Self::Rotate { input, .. } => vec![*input],
+            Self::Norm { input, .. }
+            | Self::Map { input, .. }
+            | Self::Quantise { input, .. }
+            | Self::Rotate { input, .. } => vec![*input],
             Self::Project { input, projections } => {
                 let operands = projections.iter().filter_map(|projection| match projection.finish {
                     Finish::Onto(operand) => Some(operand),
@@ -85,6 +93,7 @@ impl Kernel {
             | Self::Sinusoid { output }
             | Self::Norm { output, .. }
             | Self::Map { output, .. }
+            | Self::Quantise { output, .. }
             | Self::Rotate { output, .. }
             | Self::Attend { output, .. } => vec![*output],
         }
@@ -117,7 +126,7 @@ pub struct Program {
 }
 
 impl Program {
-    pub fn new(plan: &Plan, activations: FloatFormat) -> Self {
+    pub fn new(plan: &Plan, formats: Formats) -> Self {
         let buffers =
             plan.nodes().iter().map(|node| Buffer { format: FloatFormat::F32, width: node.width, first_block: 0 });
         let output = Value(plan.nodes().len() - 1);
@@ -125,8 +134,8 @@ impl Program {
             Self { instructions: vec![], buffers: buffers.collect(), output, ropes: vec![], row_blocks: 0 };
         program.fuse(plan);
         program.join_siblings();
-        if activations != FloatFormat::F32 {
-            program.narrow_operands(activations);
+        if formats.quant.is_some() || formats.activations != FloatFormat::F32 {
+            program.narrow_operands(formats);
         }
         program.place_buffers();
         program
@@ -209,8 +218,9 @@ impl Program {
         });
     }
 
-    /// Has each linear layer's input written in `format`: directly, unless something else needs it in f32.
-    fn narrow_operands(&mut self, format: FloatFormat) {
+    /// Has each linear layer's input written as its product needs it: directly, unless it is quantised or something
+    /// else needs it in f32.
+    fn narrow_operands(&mut self, formats: Formats) {
         let mut wide = vec![false; self.buffers.len()];
         for Instruction { kernel, .. } in &self.instructions {
             let mut inputs = kernel.inputs();
@@ -221,14 +231,21 @@ impl Program {
         }
         for mut instruction in std::mem::take(&mut self.instructions) {
             if let Kernel::Project { input, .. } = &mut instruction.kernel {
-                if wide[input.0] {
-                    let copy = Value(self.buffers.len());
-                    self.buffers.push(self.buffers[input.0]);
-                    let kernel = Kernel::Map { input: *input, function: Pointwise::Copy, output: copy };
+                if wide[input.0] || formats.quant.is_some() {
+                    let (output, mut buffer) = (Value(self.buffers.len()), self.buffers[input.0]);
+                    let kernel = if formats.quant.is_some() {
+                        buffer.width = words(buffer.width);
+                        Kernel::Quantise { input: *input, output }
+                    } else {
+                        Kernel::Map { input: *input, function: Pointwise::Copy, output }
+                    };
+                    self.buffers.push(buffer);
                     self.instructions.push(Instruction { kernel, outputs_only: instruction.outputs_only });
-                    *input = copy;
+                    *input = output;
                 }
-                self.buffers[input.0].format = format;
+                if formats.quant.is_none() {
+                    self.buffers[input.0].format = formats.activations;
+                }
             }
             self.instructions.push(instruction);
         }

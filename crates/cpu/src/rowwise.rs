@@ -6,7 +6,8 @@
 use monojog_ops::{Activation, NormKind, Rope, sinusoid};
 
 use crate::pool::Pool;
-use crate::rows::{Rows, runs, vectors};
+use crate::quant::restore_row;
+use crate::rows::{BLOCK_WORDS, Rows, runs, vectors};
 use crate::simd::math::activate;
 use crate::simd::{LANES, Line, Simd};
 use crate::weights::{Matrix, STRIP};
@@ -44,6 +45,15 @@ pub fn for_each_row<S: Simd>(simd: S, pool: &mut Pool, rows: usize, width: usize
 #[inline(always)]
 pub unsafe fn embed<S: Simd>(simd: S, table: &Matrix<'_>, entry: usize, output: &Rows, row: usize) {
     assert!(entry < table.outputs, "entry {entry} is past the end of its table");
+    if let Some(scales) = table.scales {
+        let word = |word: usize| {
+            table.block::<S>(entry / STRIP, word / BLOCK_WORDS).0.number(entry % STRIP, word % BLOCK_WORDS)
+        };
+        // SAFETY: the entry and its words are within the table; for the rest, see the module.
+        return unsafe {
+            restore_row(simd, |index| *word(index).cast(), *scales.at(0).cast::<f32>().add(entry), output, row)
+        };
+    }
     for block in 0..table.blocks() {
         let ((panels, _), inputs) = (table.block::<S>(entry / STRIP, block), table.inputs_of(block));
         for (offset, count) in vectors(inputs.len()) {

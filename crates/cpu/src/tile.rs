@@ -8,7 +8,8 @@ use monojog_ops::FloatFormat;
 
 use crate::pack::{Panels, line_depth, unpack};
 use crate::prefetch::{CacheLevel, Lookahead};
-use crate::rows::ROW_LINES;
+use crate::quant::{BLOCK_GROUPS, GROUP_WORDS};
+use crate::rows::{BLOCK_WORDS, ROW_LINES};
 use crate::simd::{LANES, Line, Simd};
 
 /// The most panels in a tile.
@@ -75,6 +76,19 @@ pub unsafe fn multiply<S: Simd>(simd: S, product: &mut Product) {
         (_, FloatFormat::F16) => const { &kernels::<S, WIDENED_F16>() },
         (_, FloatFormat::Bf16) => const { &kernels::<S, WIDENED_BF16>() },
     };
+    // SAFETY: as for this function.
+    unsafe { run(simd, kernels, product) }
+}
+
+/// As [`multiply`], where the words of both operands are quantised, and the lines start a block.
+#[inline(always)]
+pub unsafe fn multiply_int8<S: Simd>(simd: S, product: &mut Product) {
+    // SAFETY: as for `multiply`.
+    unsafe { run(simd, const { &kernels::<S, INT8>() }, product) }
+}
+
+#[inline(always)]
+unsafe fn run<S: Simd>(simd: S, kernels: &[[Kernel<S>; 3]; 6], product: &mut Product) {
     let widest = tile_panels::<S>(product.rows);
     let mut panel = 0;
     while panel < product.panels {
@@ -89,6 +103,7 @@ const F32: u8 = 0;
 const WIDENED_F16: u8 = 1;
 const WIDENED_BF16: u8 = 2;
 const BF16_PAIRS: u8 = 3;
+const INT8: u8 = 4;
 
 type Kernel<S> = unsafe fn(S, &mut Product, usize);
 
@@ -121,28 +136,51 @@ unsafe fn kernel<S: Simd, const KIND: u8, const ROWS: usize, const PANELS: usize
             // SAFETY: the caller of `multiply` vouches for every line and word.
             || unsafe {
                 let (mut far, mut near) = (product.far, product.near);
-                let mut sums = [[simd.zero(); PANELS]; ROWS];
                 let (mut left, mut right) = (product.left.cast::<f32>(), product.right.from(first_panel, 0));
-                for _ in 0..product.lines / STRIDE {
-                    far.round(CacheLevel::Second);
-                    near.round(CacheLevel::First);
-                    for _ in 0..STRIDE {
+                let (first, stride, spare) =
+                    (product.sums.add(first_panel), product.sums_stride, left.wrapping_add(BLOCK_WORDS));
+                // Integers add up over one group, which has a scale of its own. Floats add up over all the lines.
+                let (groups, all_lines) =
+                    (if KIND == INT8 { product.lines.div_ceil(GROUP_WORDS) } else { 1 }, product.lines);
+                for group in 0..groups {
+                    let lines = if KIND == INT8 { GROUP_WORDS.min(all_lines - group * GROUP_WORDS) } else { all_lines };
+                    let spare = |row: usize, word: usize| spare.wrapping_add(row * ROW_LINES * LANES + word + group);
+                    let mut sums = [[simd.zero(); PANELS]; ROWS];
+                    if KIND == INT8 {
+                        for row in 0..ROWS {
+                            sums[row] = [simd.splat(*spare(row, BLOCK_GROUPS)); PANELS];
+                        }
+                    }
+                    for _ in 0..lines / STRIDE {
+                        far.round(CacheLevel::Second);
+                        near.round(CacheLevel::First);
+                        for _ in 0..STRIDE {
+                            add_line::<S, KIND, ROWS, PANELS>(simd, &mut sums, &mut left, &mut right);
+                        }
+                    }
+                    for _ in 0..if KIND == INT8 { 0 } else { lines % STRIDE } {
                         add_line::<S, KIND, ROWS, PANELS>(simd, &mut sums, &mut left, &mut right);
                     }
-                }
-                for _ in 0..product.lines % STRIDE {
-                    add_line::<S, KIND, ROWS, PANELS>(simd, &mut sums, &mut left, &mut right);
-                }
-                (product.far.next, product.near.next) = (far.next, near.next);
 
-                let (first, stride, accumulate) =
-                    (product.sums.add(first_panel), product.sums_stride, product.accumulate);
-                for row in 0..ROWS {
-                    for panel in 0..PANELS {
-                        let (total, sum) = (first.add(row * stride + panel), sums[row][panel]);
-                        simd.store(total, if accumulate { simd.add(simd.load(total), sum) } else { sum });
+                    let accumulate = product.accumulate || group > 0;
+                    for row in 0..ROWS {
+                        for panel in 0..PANELS {
+                            let (total, sum) = (first.add(row * stride + panel), sums[row][panel]);
+                            let sum = match (KIND, accumulate) {
+                                (INT8, true) => simd.mul_add(
+                                    simd.integers_to_f32(sum),
+                                    simd.splat(*spare(row, 0)),
+                                    simd.load(total),
+                                ),
+                                (INT8, false) => simd.mul(simd.integers_to_f32(sum), simd.splat(*spare(row, 0))),
+                                (_, true) => simd.add(simd.load(total), sum),
+                                (_, false) => sum,
+                            };
+                            simd.store(total, sum);
+                        }
                     }
                 }
+                (product.far.next, product.near.next) = (far.next, near.next);
             },
         )
     }
@@ -157,7 +195,7 @@ unsafe fn add_line<S: Simd, const KIND: u8, const ROWS: usize, const PANELS: usi
     left: &mut *const f32,
     right: &mut Panels,
 ) {
-    // A line of pairs is loaded as it is, like one of f32.
+    // A line of pairs or of bytes is loaded as it is, like one of f32.
     let format = match KIND {
         WIDENED_F16 => FloatFormat::F16,
         WIDENED_BF16 => FloatFormat::Bf16,
@@ -175,6 +213,7 @@ unsafe fn add_line<S: Simd, const KIND: u8, const ROWS: usize, const PANELS: usi
             for panel in 0..PANELS {
                 let sum = sums[row][panel];
                 sums[row][panel] = match KIND {
+                    INT8 => simd.dot_bytes(weights[panel], input, sum),
                     BF16_PAIRS => simd.dot_bf16(weights[panel], input, sum),
                     _ => simd.mul_add(weights[panel], input, sum),
                 };

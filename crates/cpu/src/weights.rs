@@ -13,9 +13,10 @@ use std::sync::Arc;
 
 use monojog_ops::{FloatFormat, Formats, MatrixView, Plan, Weight, WeightId, WeightSource};
 
-use crate::memory::{Region, Shared};
+use crate::memory::{Region, Scratch, Shared};
 use crate::pack::{Panels, line_depth, pack_panel};
 use crate::pool::Pool;
+use crate::quant::{quantise_weights, words};
 use crate::rows::BLOCK_WORDS;
 use crate::simd::{LANES, Line, Simd};
 use crate::tile::{TILE_PANELS, tile_panels};
@@ -26,25 +27,31 @@ pub const STRIP: usize = TILE_PANELS * LANES;
 /// How much of a matrix one thread packs at a time, and so how much of the file it holds.
 const PIECE_BYTES: usize = 4 << 20;
 
-/// The memory that the weights of `plan` take in `format`.
-pub fn weight_bytes(plan: &Plan, format: FloatFormat) -> usize {
-    plan.weights().iter().map(|weight| lines(weight, format) * size_of::<Line>()).sum()
+/// The memory that the weights of `plan` take.
+pub fn weight_bytes(plan: &Plan, formats: Formats) -> usize {
+    plan.weights().iter().map(|weight| lines(weight, formats) * size_of::<Line>()).sum()
 }
 
-fn lines(weight: &Weight, format: FloatFormat) -> usize {
+/// A quantised matrix is followed by a line of scales for each panel.
+fn lines(weight: &Weight, formats: Formats) -> usize {
     if weight.is_matrix() {
-        weight.rows().div_ceil(STRIP) * TILE_PANELS * weight.columns().div_ceil(line_depth(format))
+        let panel = formats
+            .quant
+            .map_or(weight.columns().div_ceil(line_depth(formats.weights)), |_| words(weight.columns()) + 1);
+        weight.rows().div_ceil(STRIP) * TILE_PANELS * panel
     } else {
         weight.columns().next_multiple_of(STRIP) / LANES
     }
 }
 
-/// A view of a packed matrix.
+/// A view of a packed matrix. A quantised one is a matrix of f32 words, each of which holds four inputs.
 #[derive(Clone, Copy)]
 pub struct Matrix<'a> {
     start: Shared<Line>,
     /// Where to read it while it has not been packed.
     pub unpacked: Option<MatrixView<'a>>,
+    /// For a quantised one, each output's scale.
+    pub scales: Option<Shared<Line>>,
     pub format: FloatFormat,
     pub outputs: usize,
     pub inputs: usize,
@@ -72,6 +79,39 @@ impl Matrix<'_> {
         let start = self.start.at(TILE_PANELS * (strip * self.inputs.div_ceil(depth) + inputs.start / depth));
         let lines = inputs.len().div_ceil(depth);
         (block_panels::<S>(start, self.format, lines), lines)
+    }
+
+    /// Packs one strip of `source` into its place.
+    ///
+    /// # Safety
+    /// No other thread may be using the strip.
+    unsafe fn pack_strip<S: Simd>(&self, simd: S, source: &MatrixView<'_>, strip: usize, scratch: &mut Scratch) {
+        let (source, source_strip) = match self.scales {
+            None => (*source, strip),
+            Some(scales) => {
+                let row_lines = self.inputs / LANES;
+                let [rotated, quantised] = scratch.split([4 * row_lines, STRIP * row_lines]);
+                simd.enter(
+                    #[inline(always)]
+                    || {
+                        for (row, lines) in (strip * STRIP..).zip(quantised.chunks_exact_mut(row_lines)) {
+                            // SAFETY: each row of the strip has a scale.
+                            unsafe {
+                                *scales.at(0).cast::<f32>().add(row) =
+                                    quantise_weights(simd, source, row, rotated, lines)
+                            };
+                        }
+                    },
+                );
+                // SAFETY: lines are plain bytes.
+                let bytes = unsafe { std::slice::from_raw_parts(quantised.as_ptr().cast(), size_of_val(quantised)) };
+                (MatrixView::new(bytes, FloatFormat::F32, 0, [STRIP, self.inputs], [self.inputs as isize, 1]), 0)
+            }
+        };
+        for block in 0..self.blocks() {
+            // SAFETY: as for this function.
+            unsafe { self.pack_block(simd, &source, [source_strip, block], self.block::<S>(strip, block).0) };
+        }
     }
 
     /// Packs one block of one strip of `source` into `to`.
@@ -125,17 +165,17 @@ pub struct Weights {
 impl Weights {
     /// Copies the vectors, and sets memory aside for the matrices.
     pub fn new(plan: &Plan, source: Arc<dyn WeightSource>, formats: Formats) -> io::Result<Self> {
-        let region = Region::new(weight_bytes(plan, formats.weights) / size_of::<Line>())?;
+        let region = Region::new(weight_bytes(plan, formats) / size_of::<Line>())?;
         let (mut places, mut front, mut back) = (Vec::new(), 0, region.lines());
         for (id, weight) in plan.weights().iter().enumerate() {
             let (view, shape) = (source.view(WeightId(id)), [weight.rows(), weight.columns()]);
             assert_eq!(view.shape(), shape, "{} has the wrong shape", weight.name);
             if weight.is_matrix() {
                 places.push(Place { first_line: front, shape, is_packed: false });
-                front += lines(weight, formats.weights);
+                front += lines(weight, formats);
             } else {
                 // The vectors go together at the end, so that writing them touches none of the matrices' pages.
-                back -= lines(weight, formats.weights);
+                back -= lines(weight, formats);
                 places.push(Place { first_line: back, shape, is_packed: true });
                 for (index, number) in view.numbers().enumerate() {
                     // SAFETY: the vector's lines hold its numbers.
@@ -153,7 +193,7 @@ impl Weights {
         for (id, &Place { shape: [rows, columns], .. }) in
             self.places.iter().enumerate().filter(|(_, place)| !place.is_packed)
         {
-            if bytes > self.region.lines() * size_of::<Line>() / shares {
+            if shares > 1 && bytes > self.region.lines() * size_of::<Line>() / shares {
                 break;
             }
             let row_bytes = columns * self.formats.weights.size();
@@ -163,14 +203,12 @@ impl Weights {
             chosen.push(id);
             bytes += rows * row_bytes;
         }
-        pool.run(pieces.len(), &|piece, _| {
+        pool.run(pieces.len(), &|piece, scratch| {
             let (id, rows) = pieces[piece].clone();
             let (matrix, view) = (self.matrix(id), source.view(id));
             for strip in rows.start / STRIP..rows.end.div_ceil(STRIP) {
-                for block in 0..matrix.blocks() {
-                    // SAFETY: pieces are whole strips, and do not overlap.
-                    unsafe { matrix.pack_block(simd, &view, [strip, block], matrix.block::<S>(strip, block).0) };
-                }
+                // SAFETY: pieces are whole strips, and do not overlap.
+                unsafe { matrix.pack_strip(simd, &view, strip, scratch) };
             }
             source.release(id, rows);
         });
@@ -180,13 +218,18 @@ impl Weights {
 
     pub fn matrix(&self, id: WeightId) -> Matrix<'_> {
         let Place { first_line, shape: [outputs, inputs], is_packed } = self.places[id.0];
+        let Formats { weights, activations, quant, .. } = self.formats;
+        let (format, activations, inputs) =
+            quant.map_or((weights, activations, inputs), |_| (FloatFormat::F32, FloatFormat::F32, words(inputs)));
         Matrix {
             start: Shared::new(self.region.at(first_line)),
             unpacked: self.source.as_ref().filter(|_| !is_packed).map(|source| source.view(id)),
-            format: self.formats.weights,
+            scales: quant
+                .map(|_| Shared::new(self.region.at(first_line + outputs.div_ceil(STRIP) * TILE_PANELS * inputs))),
+            format,
             outputs,
             inputs,
-            block_inputs: BLOCK_WORDS * line_depth(self.formats.activations),
+            block_inputs: BLOCK_WORDS * line_depth(activations),
         }
     }
 

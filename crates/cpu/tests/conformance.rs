@@ -2,11 +2,14 @@
 
 use monojog_cpu::{Level, Settings, compile};
 use monojog_ops::FloatFormat::{self, Bf16, F16, F32};
-use monojog_ops::Formats;
 use monojog_ops::conformance::{PAGES, Trial, cases};
+use monojog_ops::{Formats, Quant};
 
 fn conform(weights: FloatFormat, activations: FloatFormat, cache: FloatFormat) {
-    let formats = Formats { weights, activations, cache };
+    check(Formats { weights, activations, cache, quant: None });
+}
+
+fn check(formats: Formats) {
     println!("{formats:?} on {:?}", Level::available());
     for case in cases() {
         let trial = Trial::new(&case, formats);
@@ -46,4 +49,9 @@ fn bf16_weights_with_f32_cache() {
 #[test]
 fn bf16_products() {
     conform(Bf16, Bf16, Bf16);
+}
+
+#[test]
+fn int8() {
+    check(Formats { weights: F32, activations: F32, cache: F32, quant: Some(Quant::Int8) });
 }

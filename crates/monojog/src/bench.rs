@@ -29,6 +29,7 @@ pub struct Speed {
 
 impl Model {
     /// Times one run of greedy generation on fresh random prompts, which share no prefix with earlier ones.
+    /// Speculation is off.
     pub fn bench(&self, Workload { prompt, generate, streams }: Workload) -> Result<Speed, Error> {
         Error::unless((1..=MOST_SEQUENCES).contains(&streams), || {
             format!("streams must be from 1 to {MOST_SEQUENCES}")
@@ -39,7 +40,8 @@ impl Model {
                 "a prompt of {prompt} tokens, its first token and {generate} more do not fit the context of {context}"
             )
         })?;
-        let options = GenerateOptions { temperature: Some(0.0), ignore_eos: true, ..Default::default() };
+        let options =
+            GenerateOptions { temperature: Some(0.0), ignore_eos: true, no_speculation: true, ..Default::default() };
         let random_prompt = |_| (0..prompt).map(|_| fastrand::u32(..self.info.vocabulary as u32)).collect();
         let prompts: Vec<Vec<u32>> = (0..streams).map(random_prompt).collect();
 

@@ -32,6 +32,7 @@
 
 mod bench;
 mod error;
+mod eval;
 mod explain;
 mod infer;
 mod inspect;
@@ -42,6 +43,7 @@ pub mod report;
 
 pub use bench::{Speed, Workload};
 pub use error::Error;
+pub use eval::{EvalOptions, Evaluation};
 pub use explain::{Example, Explanation, NextToken, Walkthrough};
 pub use infer::{FinishReason, GenerateOptions, Piece, Prompt, Reply, Stream};
 pub use inspect::{Array, Grouped, InspectOptions, Inspection, Selection, View};
@@ -49,6 +51,7 @@ pub use load::{Dtype, Info, LoadOptions, cores};
 pub use model::Model;
 pub use monojog_checkpoint::{Download, HubSettings, OnDownload, write_file};
 pub use monojog_cpu::Ceilings;
+pub use monojog_ops::Quant;
 pub use monojog_text::{Grouping, Message, Passage, Unit};
 
 /// The model that the command line runs unless told otherwise.

@@ -151,7 +151,7 @@ impl Model {
             .transpose()?;
         let most_tokens =
             options.max_tokens.or(self.defaults.max_tokens).unwrap_or(usize::MAX).min(self.info.context - ids.len());
-        let generation = Generation::new(sampler, text, options.stop.clone(), end_tokens, most_tokens);
+        let generation = Generation::new(sampler, text, options, end_tokens, most_tokens);
         let prompt_tokens = ids.len();
         Ok(Stream::new(Ticket::submit(&self.scheduler, ids, Task::Generate(Box::new(generation))), prompt_tokens))
     }

@@ -4,6 +4,8 @@ use std::fmt;
 
 use half::{bf16, f16};
 
+use crate::Quant;
+
 /// How one floating-point number is stored, little-endian.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FloatFormat {
@@ -72,4 +74,6 @@ pub struct Formats {
     pub activations: FloatFormat,
     /// Of the cached keys and values.
     pub cache: FloatFormat,
+    /// Overrides `weights`, and `activations` in linear layers.
+    pub quant: Option<Quant>,
 }

@@ -3,7 +3,8 @@
 use std::f64::consts::{PI, SQRT_2};
 
 use crate::attention::LogSumExp;
-use crate::{Activation, Heads, Index, NormKind, Op, Plan, Rope, Value, WeightId, WeightSource, sinusoid};
+use crate::quant::round_trip;
+use crate::{Activation, Heads, Index, NormKind, Op, Plan, Quant, Rope, Value, WeightId, WeightSource, sinusoid};
 
 /// `[row][column]`.
 pub type Matrix = Vec<Vec<f64>>;
@@ -11,12 +12,21 @@ pub type Matrix = Vec<Vec<f64>>;
 /// The output of `plan` for one whole sequence, a row per token.
 ///
 /// `round` is applied to every weight and every operation's result. The identity gives the exact answer; rounding
-/// to a format gives what a framework does that stores each tensor in it.
-pub fn run(plan: &Plan, source: &dyn WeightSource, tokens: &[u32], round: impl Fn(f64) -> f64) -> Matrix {
+/// to a format gives what a framework does that stores each tensor in it. With `quant`, the operands of linear layers are
+/// quantised too.
+pub fn run(
+    plan: &Plan,
+    source: &dyn WeightSource,
+    tokens: &[u32],
+    quant: Option<Quant>,
+    round: impl Fn(f64) -> f64,
+) -> Matrix {
     let mut weights: Vec<Matrix> = Vec::new();
     for (id, weight) in plan.weights().iter().enumerate() {
         let numbers: Vec<f64> = source.view(WeightId(id)).numbers().map(|number| round(number.into())).collect();
-        weights.push(numbers.chunks(weight.columns()).map(<[f64]>::to_vec).collect());
+        let row =
+            |row: &[f64]| if quant.is_some() && weight.is_matrix() { round_trip(row, false) } else { row.to_vec() };
+        weights.push(numbers.chunks(weight.columns()).map(row).collect());
     }
     let vector = |id: WeightId| weights[id.0][0].as_slice();
     let biased = |row: Vec<f64>, bias: Option<WeightId>| match bias {
@@ -36,7 +46,8 @@ pub fn run(plan: &Plan, source: &dyn WeightSource, tokens: &[u32], round: impl F
                     biased(zip_with(&normalise(row(input), kind, epsilon.into()), vector(gain), |x, g| x * g), bias)
                 }
                 Op::Linear { input, weight, bias } => {
-                    biased(weights[weight.0].iter().map(|weights| dot(row(input), weights)).collect(), bias)
+                    let input = quant.map_or_else(|| row(input).to_vec(), |_| round_trip(row(input), true));
+                    biased(weights[weight.0].iter().map(|weights| dot(&input, weights)).collect(), bias)
                 }
                 Op::Activate { input, activation } => row(input).iter().map(|&x| activate(activation, x)).collect(),
                 Op::Add(left, right) => zip_with(row(left), row(right), |a, b| a + b),

@@ -151,6 +151,27 @@ impl Simd for Avx2 {
             [[first[0], second[0]], [first[1], second[1]]]
         }
 
+        fn pack_bytes(self, vectors: [Halves; 4]) -> Halves {
+            let mut words = [_mm256_setzero_si256(); 2];
+            for vector in vectors.into_iter().rev() {
+                let bytes = both!(_mm256_and_si256, both!(_mm256_cvtps_epi32, vector), [_mm256_set1_epi32(0xff); 2]);
+                words = both!(_mm256_or_si256, both!(_mm256_slli_epi32::<8>, words), bytes);
+            }
+            both!(_mm256_castsi256_ps, words)
+        }
+
+        fn dot_bytes(self, unsigned: Halves, signed: Halves, sum: Halves) -> Halves {
+            // The instruction for pairs of bytes would saturate at 16 bits, so they are widened first.
+            let (a, b) = (both!(_mm256_castps_si256, unsigned), both!(_mm256_castps_si256, signed));
+            let even_b = both!(_mm256_srai_epi16::<8>, both!(_mm256_slli_epi16::<8>, b));
+            let even = both!(_mm256_madd_epi16, both!(_mm256_and_si256, a, [_mm256_set1_epi16(0xff); 2]), even_b);
+            let odd = both!(_mm256_madd_epi16, both!(_mm256_srli_epi16::<8>, a), both!(_mm256_srai_epi16::<8>, b));
+            let products = both!(_mm256_add_epi32, even, odd);
+            both!(_mm256_castsi256_ps, both!(_mm256_add_epi32, products, both!(_mm256_castps_si256, sum)))
+        }
+
+        fn integers_to_f32(self, words: Halves) -> Halves { both!(_mm256_cvtepi32_ps, both!(_mm256_castps_si256, words)) }
+
         fn even_bf16(self, pairs: Halves) -> Halves {
             both!(_mm256_castsi256_ps, both!(_mm256_slli_epi32::<16>, both!(_mm256_castps_si256, pairs)))
         }

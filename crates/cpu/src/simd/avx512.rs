@@ -1,4 +1,4 @@
-//! AVX-512, with or without its BF16 extension.
+//! AVX-512, with or without its VNNI and BF16 extensions.
 
 use std::arch::x86_64::*;
 use std::mem::transmute;
@@ -6,14 +6,15 @@ use std::mem::transmute;
 use super::{LANES, Simd, intrinsics};
 
 #[derive(Clone, Copy)]
-pub struct Avx512<const BF16: bool>(());
+pub struct Avx512<const VNNI: bool, const BF16: bool>(());
 
-impl<const BF16: bool> Avx512<BF16> {
+impl<const VNNI: bool, const BF16: bool> Avx512<VNNI, BF16> {
     pub fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
+            && (!(VNNI || BF16) || is_x86_feature_detected!("avx512vnni"))
             && (!BF16 || is_x86_feature_detected!("avx512bf16"));
         present.then_some(Self(()))
     }
@@ -45,15 +46,21 @@ fn with_avx512<T>(body: impl FnOnce() -> T) -> T {
     body()
 }
 
-#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")]
+#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512bf16")]
 #[inline(never)]
 fn with_avx512_bf16<T>(body: impl FnOnce() -> T) -> T {
     body()
 }
 
+#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+#[inline(never)]
+fn with_avx512_vnni<T>(body: impl FnOnce() -> T) -> T {
+    body()
+}
+
 const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
 
-impl<const BF16: bool> Simd for Avx512<BF16> {
+impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
     type Vector = __m512;
 
     const TILE_ROWS: usize = 6;
@@ -62,7 +69,15 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
     #[inline(always)]
     fn enter<T>(self, body: impl FnOnce() -> T) -> T {
         // SAFETY: `detect` found these features.
-        unsafe { if BF16 { with_avx512_bf16(body) } else { with_avx512(body) } }
+        unsafe {
+            if BF16 {
+                with_avx512_bf16(body)
+            } else if VNNI {
+                with_avx512_vnni(body)
+            } else {
+                with_avx512(body)
+            }
+        }
     }
 
     intrinsics! {
@@ -137,6 +152,27 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
             let low = _mm512_permutex2var_epi16(even, self.alternate(0, 32), odd);
             [_mm512_castsi512_ps(low), _mm512_castsi512_ps(_mm512_permutex2var_epi16(even, self.alternate(16, 48), odd))]
         }
+
+        fn pack_bytes(self, vectors: [__m512; 4]) -> __m512 {
+            let mut words = _mm512_setzero_si512();
+            for vector in vectors.into_iter().rev() {
+                words = _mm512_mask_mov_epi8(_mm512_slli_epi32::<8>(words), 0x1111_1111_1111_1111, _mm512_cvtps_epi32(vector));
+            }
+            _mm512_castsi512_ps(words)
+        }
+
+        fn dot_bytes(self, unsigned: __m512, signed: __m512, sum: __m512) -> __m512 {
+            let (a, b, sum) = (_mm512_castps_si512(unsigned), _mm512_castps_si512(signed), _mm512_castps_si512(sum));
+            _mm512_castsi512_ps(if VNNI {
+                _mm512_dpbusd_epi32(sum, a, b)
+            } else {
+                // The instruction for pairs of bytes would saturate at 16 bits, so they are widened first.
+                let even = _mm512_madd_epi16(_mm512_maskz_mov_epi8(0x5555_5555_5555_5555, a), _mm512_srai_epi16::<8>(_mm512_slli_epi16::<8>(b)));
+                _mm512_add_epi32(_mm512_add_epi32(even, _mm512_madd_epi16(_mm512_srli_epi16::<8>(a), _mm512_srai_epi16::<8>(b))), sum)
+            })
+        }
+
+        fn integers_to_f32(self, words: __m512) -> __m512 { _mm512_cvtepi32_ps(_mm512_castps_si512(words)) }
 
         fn nonzero_bytes(self, bytes: [u8; LANES]) -> u16 {
             let bytes = transmute::<[u8; LANES], __m128i>(bytes);

@@ -82,6 +82,13 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// The 32 halves of words in `even`, each followed by its partner in `odd`.
     fn interleave_halves(self, even: Self::Vector, odd: Self::Vector) -> [Self::Vector; 2];
 
+    /// Words whose byte `i` is the low byte of the whole number in `vectors[i]`.
+    fn pack_bytes(self, vectors: [Self::Vector; 4]) -> Self::Vector;
+    /// The i32 `sum` plus the four products of each word's unsigned and signed bytes, exactly.
+    fn dot_bytes(self, unsigned: Self::Vector, signed: Self::Vector, sum: Self::Vector) -> Self::Vector;
+    /// Words that hold i32, as f32.
+    fn integers_to_f32(self, words: Self::Vector) -> Self::Vector;
+
     /// Bit `i` is set where byte `i` is not zero.
     #[inline(always)]
     fn nonzero_bytes(self, bytes: [u8; LANES]) -> u16 {

@@ -178,6 +178,28 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn pack_bytes(self, vectors: [Lanes; 4]) -> Lanes {
+        each(|i| f32::from_le_bytes(vectors.map(|vector| vector[i] as i32 as u8)))
+    }
+
+    #[inline(always)]
+    fn dot_bytes(self, unsigned: Lanes, signed: Lanes, sum: Lanes) -> Lanes {
+        let product = |i: usize, byte: u32| {
+            (unsigned[i].to_bits() >> (8 * byte) & 0xff) as i32 * i32::from((signed[i].to_bits() >> (8 * byte)) as i8)
+        };
+        each(|i| {
+            f32::from_bits(
+                sum[i].to_bits().wrapping_add_signed(product(i, 0) + product(i, 1) + product(i, 2) + product(i, 3)),
+            )
+        })
+    }
+
+    #[inline(always)]
+    fn integers_to_f32(self, words: Lanes) -> Lanes {
+        each(|i| words[i].to_bits() as i32 as f32)
+    }
+
+    #[inline(always)]
     fn even_bf16(self, pairs: Lanes) -> Lanes {
         each(|i| f32::from_bits(pairs[i].to_bits() << 16))
     }

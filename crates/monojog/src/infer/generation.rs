@@ -2,7 +2,7 @@
 
 use monojog_text::{StopStrings, TextStream};
 
-use super::{FinishReason, Piece, Sampler};
+use super::{Drafter, FinishReason, GenerateOptions, Piece, Sampler};
 use crate::Error;
 
 pub struct Generation {
@@ -12,17 +12,30 @@ pub struct Generation {
     stops: StopStrings,
     end_tokens: Vec<u32>,
     tokens_left: usize,
+    drafter: Option<Drafter>,
 }
 
 impl Generation {
     pub fn new(
         sampler: Sampler,
         text: Option<TextStream>,
-        stops: Vec<String>,
+        options: &GenerateOptions,
         end_tokens: Vec<u32>,
         most_tokens: usize,
     ) -> Self {
-        Self { sampler, text, stops: StopStrings::new(stops), end_tokens, tokens_left: most_tokens }
+        let (stops, drafter) =
+            (StopStrings::new(options.stop.clone()), (!options.no_speculation).then(Drafter::default));
+        Self { sampler, text, stops, end_tokens, tokens_left: most_tokens, drafter }
+    }
+
+    /// Up to `most` tokens that may follow `history`, all of which the reply has room for.
+    pub fn draft(&mut self, history: &[u32], most: usize) -> Vec<u32> {
+        self.drafter.as_mut().map_or_else(Vec::new, |drafter| drafter.draft(history, most.min(self.tokens_left - 1)))
+    }
+
+    /// Hears how many tokens of its last draft were right.
+    pub fn learn(&mut self, accepted: usize) {
+        self.drafter.iter_mut().for_each(|drafter| drafter.learn(accepted));
     }
 
     /// The piece that follows `history`, given the logits of its last token.

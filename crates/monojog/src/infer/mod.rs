@@ -1,5 +1,6 @@
 //! Inference: requests, the scheduler that runs them, and their replies.
 
+mod drafter;
 mod generation;
 mod pages;
 mod request;
@@ -7,6 +8,7 @@ mod sampler;
 mod scheduler;
 mod stream;
 
+use drafter::Drafter;
 pub(crate) use generation::Generation;
 pub(crate) use pages::Pages;
 pub use request::{FinishReason, GenerateOptions, Piece, Prompt, Reply};

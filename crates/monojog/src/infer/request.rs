@@ -54,6 +54,8 @@ pub struct GenerateOptions {
     pub stop: Vec<String>,
     /// Carries on past end tokens.
     pub ignore_eos: bool,
+    /// Stops the engine from guessing tokens that repeat earlier text and checking several at once. The reply is the same.
+    pub no_speculation: bool,
 }
 
 impl GenerateOptions {

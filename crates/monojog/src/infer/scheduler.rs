@@ -19,6 +19,9 @@ pub const MOST_SEQUENCES: usize = 256;
 /// The most rows of logits that one sequence gets from one step.
 const MOST_SCORED_ROWS: usize = 192;
 
+/// Tokens are drafted only while a step has fewer rows than this; beyond it, each row takes its full time.
+const CHEAP_ROWS: usize = 18;
+
 pub enum Task {
     Generate(Box<Generation>),
     /// Reports the logits of every position from `from` on.
@@ -44,6 +47,8 @@ struct Sequence {
     tokens: Vec<u32>,
     /// How many of them are in the cache.
     computed: usize,
+    /// During a step, how many of the last tokens are only a draft.
+    drafted: usize,
     /// Empty while it waits.
     pages: Vec<PageId>,
     started: bool,
@@ -58,7 +63,7 @@ impl Sequence {
     /// The first position whose logits are wanted.
     fn first_output(&self) -> usize {
         match self.task {
-            Task::Generate(_) => self.tokens.len() - 1,
+            Task::Generate(_) => self.tokens.len() - 1 - self.drafted,
             Task::Score { from } => from,
             Task::Observe(_) => self.tokens.len(),
         }
@@ -95,13 +100,30 @@ impl Sequence {
 
     /// Acts on a step that it took part in.
     fn advance(&mut self, logits: &mut [f32]) {
-        let event = match &mut self.task {
+        let draft = self.tokens.split_off(self.tokens.len() - std::mem::take(&mut self.drafted));
+        self.computed -= draft.len();
+        let mut accepted = 0;
+        for row in logits.chunks_mut((logits.len() / (draft.len() + 1)).max(1)) {
+            self.take(row);
+            // The next row stands only if it was computed from the token that has just been chosen.
+            if self.finished || draft.get(accepted) != self.tokens.last() {
+                break;
+            }
+            (self.computed, accepted) = (self.computed + 1, accepted + 1);
+        }
+        match &mut self.task {
+            Task::Generate(generation) if !draft.is_empty() => generation.learn(accepted),
             Task::Observe(_) if self.computed == self.tokens.len() => {
                 self.finished = true;
-                Ok(Event::Observed)
+                self.send(Ok(Event::Observed));
             }
-            Task::Observe(_) => return,
-            _ if logits.is_empty() => return,
+            _ => {}
+        }
+    }
+
+    fn take(&mut self, logits: &mut [f32]) {
+        let event = match &mut self.task {
+            Task::Observe(_) => unreachable!("an observer asks for no logits"),
             Task::Score { from } => {
                 *from = self.computed;
                 self.finished = self.computed == self.tokens.len();
@@ -149,6 +171,7 @@ impl Scheduler {
         self.queued.push_back(Sequence {
             tokens,
             computed: 0,
+            drafted: 0,
             pages,
             started: false,
             finished: false,
@@ -169,7 +192,8 @@ impl Scheduler {
     /// Runs one step. The oldest request always gets further.
     pub fn step(&mut self) {
         self.retire();
-        let counts = self.plan_step();
+        let mut counts = self.plan_step();
+        self.add_drafts(&mut counts);
         let planned = self.active.iter().zip(&counts).filter(|(_, count)| **count > 0);
         let chunks: Vec<Chunk<'_>> = planned.map(|(sequence, &count)| sequence.chunk(count)).collect();
         self.logits.resize(chunks.iter().map(|chunk| chunk.outputs).sum::<usize>() * self.vocabulary, 0.0);
@@ -182,9 +206,10 @@ impl Scheduler {
                 continue;
             }
             let rows = logits.split_off_mut(..sequence.chunk(count).outputs * self.vocabulary).expect("sized above");
-            self.pages.record(&mut sequence.pages, &sequence.tokens[..sequence.computed + count], sequence.computed);
+            let known = sequence.computed;
             sequence.computed += count;
             sequence.advance(rows);
+            self.pages.record(&mut sequence.pages, &sequence.tokens[..sequence.computed], known);
         }
         self.retire();
     }
@@ -229,6 +254,24 @@ impl Scheduler {
             *count = wanted;
         }
         counts
+    }
+
+    /// Fills the step's cheap rows with guesses. A draft never takes a page from anyone.
+    fn add_drafts(&mut self, counts: &mut [usize]) {
+        let mut spare = CHEAP_ROWS.min(self.step_tokens).saturating_sub(counts.iter().sum());
+        for (sequence, count) in
+            self.active.iter_mut().zip(counts).filter(|(sequence, count)| **count == 1 && sequence.is_decoding())
+        {
+            let Task::Generate(generation) = &mut sequence.task else { continue };
+            let mut draft = if spare > 0 { generation.draft(&sequence.tokens, spare) } else { break };
+            if sequence.tokens.len() + draft.len() > sequence.pages.len() * PAGE_TOKENS
+                && !self.pages.grow(&mut sequence.pages)
+            {
+                draft.truncate(sequence.pages.len() * PAGE_TOKENS - sequence.tokens.len());
+            }
+            (sequence.drafted, *count, spare) = (draft.len(), 1 + draft.len(), spare - draft.len());
+            sequence.tokens.extend(draft);
+        }
     }
 
     /// Gives a waiting sequence its cached prefix, if the rest of its tokens will fit.

@@ -68,8 +68,8 @@ impl<'a> Opened<'a> {
 
     /// How `plan` would run. It has no pages if the weights leave no room.
     fn settings(&self, plan: &Plan, stored: FloatFormat) -> Settings {
-        let formats = self.options.dtype.formats(stored, self.level);
-        let spare = self.available_memory.saturating_sub(weight_bytes(plan, formats.weights));
+        let formats = self.options.dtype.formats(stored, self.options.quant, self.level);
+        let spare = self.available_memory.saturating_sub(weight_bytes(plan, formats));
         let budget = self.options.cache_memory.map_or(spare / 5 * 4, |wanted| wanted.min(spare));
         let useful = MOST_SEQUENCES * self.family.shape().context.div_ceil(PAGE_TOKENS);
         let pages = useful.min(budget / page_bytes(plan, formats.cache));
@@ -83,7 +83,7 @@ impl<'a> Opened<'a> {
             format!("cache_memory must be at least one page of {page} bytes")
         })?;
         if settings.pages == 0 {
-            let needed = weight_bytes(plan, settings.formats.weights) + page;
+            let needed = weight_bytes(plan, settings.formats) + page;
             return Err(Error::OutOfMemory { needed, available: self.available_memory });
         }
         Ok(settings)
@@ -113,10 +113,10 @@ impl<'a> Opened<'a> {
             head_size: shape.heads.size,
             vocabulary: shape.vocabulary,
             context,
-            weight_bytes: weight_bytes(plan, formats.weights),
+            weight_bytes: weight_bytes(plan, formats),
             kv_cache_bytes_per_token: page_bytes(plan, formats.cache) / PAGE_TOKENS,
-            weight_format: formats.weights.to_string(),
-            activation_format: formats.activations.to_string(),
+            weight_format: formats.quant.map_or(formats.weights.to_string(), |quant| quant.to_string()),
+            activation_format: formats.quant.map_or(formats.activations.to_string(), |quant| quant.to_string()),
             kv_cache_format: formats.cache.to_string(),
             instruction_set: self.level.name().into(),
             threads: self.threads,
@@ -181,7 +181,7 @@ impl Model {
 
         let parser =
             thread::Builder::new().spawn(move || tokenizer_json.map(|json| Tokenizer::from_json(&json)).transpose())?;
-        if options.start_early {
+        if options.start_early && options.quant.is_none() {
             weights.read_ahead();
         }
         let backend = monojog_cpu::compile(&weights.plan, weights.clone(), settings)?;

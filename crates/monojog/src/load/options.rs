@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use monojog_checkpoint::HubSettings;
 use monojog_cpu::{Level, MAX_THREADS};
-use monojog_ops::{FloatFormat, Formats};
+use monojog_ops::{FloatFormat, Formats, Quant};
 
 use super::machine;
 use crate::Error;
@@ -36,19 +36,21 @@ impl FromStr for Dtype {
 }
 
 impl Dtype {
-    pub(crate) fn formats(self, stored: FloatFormat, level: Level) -> Formats {
+    pub(crate) fn formats(self, stored: FloatFormat, quant: Option<Quant>, level: Level) -> Formats {
         let weights = if self == Self::Bf16 { FloatFormat::Bf16 } else { stored };
         let cache = if self == Self::F32 { FloatFormat::F32 } else { weights };
         let in_bf16 = cache == FloatFormat::Bf16 && level.has_bf16();
-        Formats { weights, activations: if in_bf16 { FloatFormat::Bf16 } else { FloatFormat::F32 }, cache }
+        Formats { weights, activations: if in_bf16 { FloatFormat::Bf16 } else { FloatFormat::F32 }, cache, quant }
     }
 }
 
-/// How to load a model. Only `dtype` can change its output.
+/// How to load a model. Only `dtype` and `quant` can change its output.
 #[derive(Clone)]
 pub struct LoadOptions {
     /// The number format of the arithmetic and the KV cache.
     pub dtype: Dtype,
+    /// Quantises the weights while loading, and each linear layer's input. `dtype` then governs attention and the cache.
+    pub quant: Option<Quant>,
     /// By default, the physical cores that the process may use.
     pub threads: Option<usize>,
     /// The most tokens computed in one step; a longer prompt goes in chunks. The default is 512.
@@ -67,6 +69,7 @@ impl Default for LoadOptions {
     fn default() -> Self {
         Self {
             dtype: Dtype::Auto,
+            quant: None,
             threads: None,
             step_tokens: 512,
             cache_memory: None,

@@ -20,6 +20,9 @@ pub const PAGES: usize = 48;
 /// The error allowed in any format, in units of f32's last place, relative to the output's root mean square.
 const LAST_PLACES: f64 = 4.0;
 
+/// The share of the usual allowance that a quantised layer keeps when its operands are the reference's.
+const FLIPPED_SHARE: f64 = 0.02;
+
 /// The root mean square of `actual - exact` over that of `exact`. It is NaN if either holds one.
 pub fn relative_error(actual: impl IntoIterator<Item = f64>, exact: &[f64]) -> f64 {
     let actual: Vec<f64> = actual.into_iter().collect();
@@ -46,12 +49,18 @@ impl<'a> Trial<'a> {
         let weights = Arc::new(RandomWeights::new(&case.plan, formats.weights));
         let mut random = fastrand::Rng::with_seed(7);
         let tokens: Vec<u32> = (0..case.tokens).map(|_| random.u32(..cases::VOCABULARY as u32)).collect();
-        let run = |round: &dyn Fn(f64) -> f64| reference::run(&case.plan, &*weights, &tokens, round).concat();
+        let run =
+            |quant, round: &dyn Fn(f64) -> f64| reference::run(&case.plan, &*weights, &tokens, quant, round).concat();
         let attends = case.plan.attention_heads().next().is_some();
         let narrowest: FloatFormat = if attends { formats.cache } else { formats.activations };
-        let exact = run(&|x| x);
-        let plain_error = relative_error(run(&|x| narrowest.round(x)), &exact);
-        let allowed_error = (2.0 * plain_error).max(LAST_PLACES * f64::from(f32::EPSILON) * case.depth.sqrt());
+        let (mut exact, plain) = (run(None, &|x| x), run(formats.quant, &|x| narrowest.round(x)));
+        let mut allowed_error = 2.0 * relative_error(plain, &exact);
+        if formats.quant.is_some() && case.depth == 1.0 {
+            // One layer is compared on the same quantised operands. All that may differ is the rare number that lies so near
+            // halfway between two steps that f32 and f64 round it differently.
+            (exact, allowed_error) = (run(formats.quant, &|x| x), allowed_error * FLIPPED_SHARE);
+        }
+        let allowed_error = allowed_error.max(LAST_PLACES * f64::from(f32::EPSILON) * case.depth.sqrt());
         Self { case, weights, tokens, exact, allowed_error }
     }
 

@@ -77,6 +77,7 @@ pub fn generate_options(keywords: Option<&Bound<'_, PyDict>>) -> PyResult<Genera
             name @ "repetition_penalty" => options.repetition_penalty = extract(&value, name, NUMBER)?,
             name @ "seed" => options.seed = extract(&value, name, WHOLE)?,
             name @ "ignore_eos" => options.ignore_eos = extract(&value, name, "a bool")?,
+            name @ "no_speculation" => options.no_speculation = extract(&value, name, "a bool")?,
             "stop" if value.is_instance_of::<PyString>() => options.stop = vec![value.extract()?],
             name @ "stop" => {
                 options.stop = extract::<Option<_>>(&value, name, "a str or a list of them")?.unwrap_or_default()

@@ -65,11 +65,12 @@ impl Model {
 #[pymethods]
 impl Model {
     #[new]
-    #[pyo3(signature = (model = DEFAULT_MODEL.into(), *, dtype = "auto", threads = None, step_tokens = None, cache_memory = None))]
+    #[pyo3(signature = (model = DEFAULT_MODEL.into(), *, dtype = "auto", quant = None, threads = None, step_tokens = None, cache_memory = None))]
     fn new(
         py: Python<'_>,
         model: PathBuf,
         dtype: &str,
+        quant: Option<&str>,
         threads: Option<&Bound<'_, PyAny>>,
         step_tokens: Option<&Bound<'_, PyAny>>,
         cache_memory: Option<&Bound<'_, PyAny>>,
@@ -78,6 +79,7 @@ impl Model {
         let (threads, cache_memory) = (whole(threads, "threads")?, whole(cache_memory, "cache_memory")?);
         let mut options =
             LoadOptions { dtype: dtype.parse().map_err(exception)?, threads, cache_memory, ..Default::default() };
+        options.quant = quant.map(str::parse).transpose().map_err(PyValueError::new_err)?;
         options.step_tokens = whole(step_tokens, "step_tokens")?.unwrap_or(options.step_tokens);
         let signals = Arc::new(Signals::default());
         let (watcher, progress) = (Arc::clone(&signals), monojog_cli::download_progress());
