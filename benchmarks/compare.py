@@ -1,4 +1,4 @@
-"""Times Monojog beside llama.cpp, ik_llama.cpp and transformers, on bf16 weights, and prints Markdown tables.
+"""Times Monojog beside llama.cpp, ik_llama.cpp and transformers, on bf16 or 8-bit weights, and prints Markdown tables.
 
 The engines take short turns, since a shared machine's speed drifts, and each figure is the median of the rounds. A peer
 that the first round leaves far behind sits out the rest. Let nothing else run meanwhile.
@@ -30,6 +30,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--monojog", type=Path, default=ROOT / "target/release/monojog")
     parser.add_argument("--models", nargs="+", choices=models.NAMES, default=["360M", "1B"])
     parser.add_argument("--work", type=Path, default=ROOT / "target/benchmark-models", help="where made models go")
+    parser.add_argument("--quant", choices=["int8"], help="against the peers' Q8_0")
     parser.add_argument("--prompt", type=int, default=512)
     parser.add_argument("--generate", type=int, default=64)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
@@ -44,6 +45,8 @@ def peers(arguments: argparse.Namespace, model: Model, workload: Workload) -> di
     }
     if "avx512_bf16" not in Path("/proc/cpuinfo").read_text():
         runs["transformers, f32"] = partial(engines.transformers, model, workload, "float32")
+    if model.quant:
+        runs.clear()
     for name, run, folder, settings in [
         ("llama.cpp", engines.llama_cpp, arguments.llama_cpp, ["-fa 1", "-fa 0"]),
         ("ik_llama.cpp", engines.ik_llama_cpp, arguments.ik_llama_cpp, ["-fa 1 -rtr 1", "-fa 1 -rtr 0"]),
@@ -112,7 +115,9 @@ def compare_starts(arguments: argparse.Namespace, model: Model) -> None:
 def main() -> None:
     arguments = parse_arguments()
     workload = Workload(arguments.prompt, arguments.generate, arguments.threads)
-    for model in [models.prepare(name, arguments.work, arguments.llama_cpp) for name in arguments.models]:
+    for model in [
+        models.prepare(name, arguments.work, arguments.llama_cpp, arguments.quant) for name in arguments.models
+    ]:
         compare_rates(arguments, model, workload)
         compare_starts(arguments, model)
 

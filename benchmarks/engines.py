@@ -54,10 +54,16 @@ def execute(command: Command) -> Finished:
     return Finished(output.decode(errors="replace"), first_output_s, usage.ru_maxrss * 1024)
 
 
+def _quant(model: Model) -> list[str]:
+    return ["--quant", model.quant] if model.quant else []
+
+
 def monojog_bench(binary: Path, model: Model, workload: Workload, *extra: str) -> tuple[dict[str, Any], int]:
     """The report of `monojog bench`, and its peak memory."""
     sizes = ["--prompt", workload.prompt, "--generate", workload.generate, "--threads", workload.threads]
-    finished = execute([binary, "bench", "-m", model.folder, "--json", "--runs", 1, *map(str, sizes), *extra])
+    finished = execute(
+        [binary, "bench", "-m", model.folder, "--json", "--runs", 1, *map(str, sizes), *_quant(model), *extra]
+    )
     return json.loads(finished.output), finished.peak_bytes
 
 
@@ -89,7 +95,7 @@ def transformers(model: Model, workload: Workload, dtype: str) -> Rates:
 def monojog_start(binary: Path, model: Model, threads: int) -> float:
     """Seconds from starting the program to its first output."""
     command: Command = [binary, "run", "-m", model.folder, "--threads", threads]
-    return execute([*command, "--raw", "--max-tokens", 1, QUESTION]).first_output_s
+    return execute([*command, *_quant(model), "--raw", "--max-tokens", 1, QUESTION]).first_output_s
 
 
 def llama_cpp_start(folder: Path, model: Model, threads: int) -> float:

@@ -21,19 +21,21 @@ class Model:
     name: str
     folder: Path
     gguf: Path | None
+    quant: str | None
 
 
-def prepare(name: str, work: Path, llama_cpp: Path | None) -> Model:
+def prepare(name: str, work: Path, llama_cpp: Path | None, quant: str | None) -> Model:
     """Downloads or makes the model, and converts it with llama.cpp's converter if there is one."""
     work.mkdir(parents=True, exist_ok=True)
     folder = _random_1b(work / name) if name == "1B" else _download(name)
-    gguf = work / f"{name}-bf16.gguf"
+    kind = "q8_0" if quant else "bf16"
+    gguf = work / f"{name}-{kind}.gguf"
     if llama_cpp and not gguf.exists():
         partial = gguf.with_suffix(".partial")
         converter = [sys.executable, str(llama_cpp / "convert_hf_to_gguf.py")]
-        subprocess.run([*converter, folder, "--outtype", "bf16", "--outfile", partial], check=True, capture_output=True)
+        subprocess.run([*converter, folder, "--outtype", kind, "--outfile", partial], check=True, capture_output=True)
         partial.rename(gguf)
-    return Model(name, folder, gguf if gguf.exists() else None)
+    return Model(name, folder, gguf if gguf.exists() else None, quant)
 
 
 def _download(name: str) -> Path:

@@ -53,10 +53,16 @@ pub fn main(arguments: &Arguments) -> Result<()> {
     drop(model);
     if arguments.ceilings {
         let ceilings = arguments.model.options().measure_ceilings()?;
-        report["ceilings"] = json!({ "read_bytes_per_s": ceilings.read, "f32_ops_per_s": ceilings.f32, "bf16_ops_per_s": ceilings.bf16 });
+        report["ceilings"] = json!({
+            "read_bytes_per_s": ceilings.read,
+            "f32_ops_per_s": ceilings.f32,
+            "bf16_ops_per_s": ceilings.bf16,
+            "int8_ops_per_s": ceilings.int8,
+        });
         table.push(("Memory ceiling", format!("{:.1} GB/s", ceilings.read / 1e9)));
         table.push(("f32 ceiling", format!("{:.0} Gop/s", ceilings.f32 / 1e9)));
         table.extend(ceilings.bf16.map(|rate| ("bf16 ceiling", format!("{:.0} Gop/s", rate / 1e9))));
+        table.push(("int8 ceiling", format!("{:.0} Gop/s", ceilings.int8 / 1e9)));
     }
     if arguments.json { terminal::print_json(&report) } else { terminal::print_table(&table) }
 }

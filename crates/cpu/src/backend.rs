@@ -104,11 +104,13 @@ impl<S: Simd> Backend for Cpu<S> {
             turns: program.ropes.iter().map(|rope| Turns::new(rope, &batch.positions)).collect(),
             batch: &batch,
         };
-        // Observed rows go through the end of the plan only as far as anyone looks.
+        // Observed rows go through the end of the plan only as far as anyone looks, and never into the output.
         let last_observed = program.instructions.iter().rposition(|instruction| batch.observes(&instruction.kernel));
         for (index, Instruction { kernel, outputs_only }) in program.instructions.iter().enumerate() {
             let rows = match outputs_only {
-                true if Some(index) <= last_observed => batch.outputs + batch.only_observed,
+                true if Some(index) <= last_observed && !kernel.outputs().contains(&program.output) => {
+                    batch.outputs + batch.only_observed
+                }
                 true => batch.outputs,
                 false => batch.tokens.len(),
             };
@@ -196,6 +198,7 @@ impl<S: Simd> Step<'_, S> {
     unsafe fn show(&self, kernel: &Kernel) {
         for (sequence, observer) in self.batch.observers() {
             for value in kernel.outputs().into_iter().filter(|value| observer.values().contains(value)) {
+                assert_ne!(value, self.places.program.output, "the output is not observable");
                 for &position in sequence.chunk.observed() {
                     // SAFETY: observed rows have been computed.
                     let row = unsafe { self.places.rows(value).to_vec(sequence.row(position)) };

@@ -23,6 +23,8 @@ pub struct Ceilings {
     pub f32: f64,
     /// The same on bf16, where the level has it.
     pub bf16: Option<f64>,
+    /// The same on int8.
+    pub int8: f64,
 }
 
 /// Measures for a few seconds, in 1 GiB of memory.
@@ -30,8 +32,9 @@ pub fn measure_ceilings(level: Level, threads: usize) -> io::Result<Ceilings> {
     let pool = &mut Pool::new(threads)?;
     with_simd!(level, simd => Ok(Ceilings {
         read: read_rate(simd, pool)?,
-        f32: multiply_rate::<_, false>(simd, pool),
-        bf16: level.has_bf16().then(|| multiply_rate::<_, true>(simd, pool)),
+        f32: multiply_rate::<_, 1>(simd, pool),
+        int8: multiply_rate::<_, 4>(simd, pool),
+        bf16: level.has_bf16().then(|| multiply_rate::<_, 2>(simd, pool)),
     }))
 }
 
@@ -46,8 +49,9 @@ fn best_rate(pool: &mut Pool, amount: usize, work: impl Fn(usize) + Sync) -> f64
     rates.fold(0.0, f64::max)
 }
 
-fn multiply_rate<S: Simd, const BF16: bool>(simd: S, pool: &mut Pool) -> f64 {
-    let operations = ROUNDS * S::ACCUMULATORS * LANES * if BF16 { 4 } else { 2 };
+/// With `DEPTH` numbers in each word.
+fn multiply_rate<S: Simd, const DEPTH: usize>(simd: S, pool: &mut Pool) -> f64 {
+    let operations = ROUNDS * S::ACCUMULATORS * LANES * 2 * DEPTH;
     best_rate(pool, operations, |_| {
         simd.enter(
             #[inline(always)]
@@ -59,8 +63,11 @@ fn multiply_rate<S: Simd, const BF16: bool>(simd: S, pool: &mut Pool) -> f64 {
                 }
                 for _ in 0..ROUNDS {
                     for sum in &mut sums[..S::ACCUMULATORS] {
-                        *sum =
-                            if BF16 { simd.dot_bf16(factor, factor, *sum) } else { simd.mul_add(*sum, factor, factor) };
+                        *sum = match DEPTH {
+                            4 => simd.dot_bytes(*sum, factor, *sum),
+                            2 => simd.dot_bf16(factor, factor, *sum),
+                            _ => simd.mul_add(*sum, factor, factor),
+                        };
                     }
                 }
                 for &sum in &sums[..S::ACCUMULATORS] {

@@ -173,15 +173,15 @@ impl Plan {
         &self.block_outputs
     }
 
-    /// Whether an [`Observer`](crate::Observer) may ask for `value`. A back end may fuse the others away.
+    /// Whether an [`Observer`](crate::Observer) may ask for `value`. A back end may fuse the others away, and
+    /// computes the output only for the rows that want it.
     pub fn is_observable(&self, value: Value) -> bool {
         let is_whole_input = |node: &Node| {
             !matches!(node.op, Op::Activate { .. } | Op::Add(..) | Op::Multiply(..))
                 && node.op.inputs().contains(&value)
         };
-        self.nodes[value.0].op.inputs().is_empty()
-            || self.block_outputs.contains(&value)
-            || self.nodes[value.0..].iter().any(is_whole_input)
+        let is_kept = self.nodes[value.0].op.inputs().is_empty() || self.block_outputs.contains(&value);
+        (is_kept && value.0 + 1 < self.nodes.len()) || self.nodes[value.0..].iter().any(is_whole_input)
     }
 
     /// The heads of each attention operation, in order.

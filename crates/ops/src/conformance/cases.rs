@@ -46,7 +46,11 @@ pub fn cases() -> Vec<Case> {
     for (inputs, outputs, tokens) in [(1, 3, 9), (33, 17, 40), (64, 64, 13), (515, 130, 50), (1100, 70, 200)] {
         for bias in [Bias::With, Bias::Without] {
             let name = format!("linear {inputs} to {outputs}, {bias:?} bias");
-            cases.push(case(name, inputs, tokens, 1, |net, x| net.linear("linear", x, outputs, bias)));
+            cases.push(case(name, inputs, tokens, 1, |net, x| {
+                // A quantised embedding alone lies on a lattice, with many numbers exactly halfway between two steps.
+                let x = net.sinusoidal_positions(x);
+                net.linear("linear", x, outputs, bias)
+            }));
         }
     }
     cases.push(case("GELU feed-forward with a residual".into(), 45, 60, 2, |net, x| {

@@ -16,7 +16,7 @@ impl<'a> Onlooker<'a> {
             plan,
             positions: (0..tokens).filter(|position| position % 3 > 0).collect(),
             heads: plan.attention_heads().map(|heads| (0..heads.query).collect()).collect(),
-            values: (0..plan.nodes().len() - 1).map(Value).filter(|&value| plan.is_observable(value)).collect(),
+            values: (0..plan.nodes().len()).map(Value).filter(|&value| plan.is_observable(value)).collect(),
         }
     }
 }
