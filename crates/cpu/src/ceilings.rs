@@ -64,6 +64,8 @@ fn multiply_rate<S: Simd, const DEPTH: usize>(simd: S, pool: &mut Pool) -> f64 {
                 for _ in 0..ROUNDS {
                     for sum in &mut sums[..S::ACCUMULATORS] {
                         *sum = match DEPTH {
+                            4 if S::HAS_BYTE_DOT => simd.dot_bytes(factor, factor, *sum),
+                            // Separate products of constants would be lifted out of the loop.
                             4 => simd.dot_bytes(*sum, factor, *sum),
                             2 => simd.dot_bf16(factor, factor, *sum),
                             _ => simd.mul_add(*sum, factor, factor),

@@ -65,6 +65,7 @@ impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
 
     const TILE_ROWS: usize = 6;
     const ACCUMULATORS: usize = 24;
+    const HAS_BYTE_DOT: bool = VNNI;
 
     #[inline(always)]
     fn enter<T>(self, body: impl FnOnce() -> T) -> T {

@@ -35,6 +35,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const TILE_ROWS: usize;
     /// The vectors of sums that fit in registers beside a tile's operands.
     const ACCUMULATORS: usize;
+    /// Whether [`Simd::dot_bytes`] is one instruction.
+    const HAS_BYTE_DOT: bool = false;
 
     /// Runs `body`, compiled for this instruction set.
     fn enter<T>(self, body: impl FnOnce() -> T) -> T;
