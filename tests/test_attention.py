@@ -46,6 +46,15 @@ def test_random_calls_meet_the_yardstick(seed, dtype):
     check_case(seed, dtype)
 
 
+@pytest.mark.parametrize("size", [80, 256])
+def test_one_query_is_as_accurate_with_transposed_keys(size):
+    torch.manual_seed(0)
+    query, key, value = torch.randn(256, 1, size), torch.randn(256, 200, size), torch.randn(256, 200, size)
+    types = (torch.float32, torch.float64)
+    plain, exact = (textbook(query.to(t), key.to(t), value.to(t), None, scale=0.25)[0] for t in types)
+    assert excess_error(attend(query, key.mT.contiguous().mT, value, scale=0.25), plain, exact) <= 1
+
+
 @pytest.mark.large
 @FAST_TYPES
 def test_many_more_random_calls(dtype):

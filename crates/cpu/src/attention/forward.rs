@@ -193,8 +193,8 @@ impl<'a, S: Simd, G: Group> Pass<'a, S, G> {
                         scores,
                     );
                     values.ahead = Operand::NOTHING_AHEAD;
-                    if let Keys::Packed(keys) = &mut right {
-                        keys.ahead = Operand::NOTHING_AHEAD;
+                    if let Keys::Packed { operand, .. } = &mut right {
+                        operand.ahead = Operand::NOTHING_AHEAD;
                     }
                 }
             }

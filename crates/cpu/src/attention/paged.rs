@@ -15,7 +15,7 @@ use crate::cache::Cache;
 use crate::memory::Scratch;
 use crate::pack::line_depth;
 use crate::pool::Pool;
-use crate::rows::{Rows, vectors};
+use crate::rows::{BLOCK_WORDS, Rows, vectors};
 use crate::simd::{Line, Simd};
 use crate::watch::Watch;
 
@@ -210,7 +210,10 @@ impl Group for PagedGroup<'_> {
             ahead: own.map(|(head, tokens)| (layout.values(head).at(0, 0).cast_const().cast(), value_bytes(tokens))),
         };
         let ahead = next.map(|(head, tokens)| (head.cast_const().cast(), key_bytes(tokens)));
-        (Keys::Packed(keys), Operand { pages: own.map(|(head, _)| layout.values(head)), run: PAGE_TOKENS, ahead })
+        (
+            Keys::Packed { operand: keys, chain: BLOCK_WORDS },
+            Operand { pages: own.map(|(head, _)| layout.values(head)), run: PAGE_TOKENS, ahead },
+        )
     }
 
     #[inline(always)]

@@ -43,8 +43,8 @@ impl Operand {
 #[derive(Clone, Copy)]
 #[allow(clippy::large_enum_variant, reason = "there is one for each block, on the stack")]
 pub enum Keys<'a> {
-    /// With a lane for each key.
-    Packed(Operand),
+    /// With a lane for each key. A score adds up `chain` words at a time, which must divide a block of words.
+    Packed { operand: Operand, chain: usize },
     /// Where they are, for so few queries that packing would cost more than it saves. Each row is contiguous, and
     /// [fits](Self::fits_in_place).
     InPlace(MatrixView<'a>),
@@ -89,33 +89,33 @@ pub unsafe fn multiply_keys<S: Simd>(
     keys: Range<usize>,
     scores: &mut [Line],
 ) {
-    let right = match right {
-        Keys::Packed(operand) => operand,
+    let (right, chain) = match right {
+        Keys::Packed { operand, chain } => (operand, chain),
         // SAFETY: as for this function.
         Keys::InPlace(view) => return unsafe { multiply_in_place(simd, left, rows, view, keys, scores) },
     };
-    let (depth, block_inputs) = (line_depth(right.pages[0].format), BLOCK_WORDS * line_depth(left.format));
+    let (depth, chain_inputs) = (line_depth(right.pages[0].format), chain * line_depth(left.format));
     let scores = scores[..rows.len() * ROW_LINES].as_mut_ptr();
     for keys in cut(keys, PAGE_TOKENS) {
         let page = keys.start / PAGE_TOKENS;
-        let (mut far, mut input, mut block) = (right.lookahead(page, left.width.div_ceil(depth)), 0, 0);
+        let (mut far, mut input) = (right.lookahead(page, left.width.div_ceil(depth)), 0);
         while input < left.width {
             let mut product = Product {
-                left: left.block(block, rows.start),
+                left: left.address(rows.start, input),
                 left_format: left.format,
                 rows: rows.len(),
                 right: right.pages[page].from(keys.start % PAGE_TOKENS / LANES, input / depth),
                 panels: keys.len().div_ceil(LANES),
-                lines: block_inputs.min(left.width - input).div_ceil(depth),
+                lines: chain_inputs.min(left.width - input).div_ceil(depth),
                 sums: scores.wrapping_add(keys.start / LANES),
                 sums_stride: ROW_LINES,
-                accumulate: block > 0,
+                accumulate: input > 0,
                 far,
                 near: Lookahead::NONE,
             };
             // SAFETY: the caller vouches for the operands, and a row of scores has room for a block.
             unsafe { multiply(simd, &mut product) };
-            (far, input, block) = (product.far, input + block_inputs, block + 1);
+            (far, input) = (product.far, input + chain_inputs);
         }
     }
 }

@@ -8,6 +8,7 @@ use crate::attention::products::{BLOCK_KEYS, Keys, Operand, PAIR_KEYS};
 use crate::cache::HeadLayout;
 use crate::pack::{Panels, line_depth, pack_panel, pack_rows};
 use crate::prefetch::{CacheLevel, prefetch};
+use crate::rows::BLOCK_WORDS;
 use crate::simd::{LANES, Line, Simd};
 
 /// How far ahead of the packing its rows are prefetched.
@@ -56,7 +57,9 @@ impl<'a> BlockRows<'a> {
                 }
             },
         );
-        Keys::Packed(Operand { pages, run: PAGE_TOKENS, ahead: Operand::NOTHING_AHEAD })
+        // Short chains round as little as reading in place does, and cost little beside the packing.
+        let chain = if queries <= QUERIES_FOR_KEYS_IN_PLACE { LANES } else { BLOCK_WORDS };
+        Keys::Packed { operand: Operand { pages, run: PAGE_TOKENS, ahead: Operand::NOTHING_AHEAD }, chain }
     }
 
     /// With a lane for each number of a row, as the mix of `queries` queries needs them.
