@@ -21,7 +21,7 @@ pub const PAIR_KEYS: usize = 2 * LANES;
 #[derive(Clone, Copy)]
 pub struct Operand {
     pub pages: [Panels; BLOCK_PAGES],
-    /// The keys that follow one another in memory: a page, or the whole block.
+    /// The keys in one product, which follow one another in memory: a power of two, up to the whole block.
     pub run: usize,
     /// The bytes to prefetch while each page is multiplied.
     pub ahead: [(*const u8, usize); BLOCK_PAGES],

@@ -80,7 +80,8 @@ impl<'a> BlockRows<'a> {
                 }
             },
         );
-        Self::values(panels)
+        // Narrow rows have few errors to average, and time to spare for short chains, which round less.
+        Operand { run: if size < LANES { PAIR_KEYS } else { BLOCK_KEYS }, ..Self::values(panels) }
     }
 
     /// Stands in for values that will not be read.
