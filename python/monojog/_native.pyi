@@ -95,7 +95,8 @@ class Model:
         model: _Path = ...,
         *,
         dtype: Literal["auto", "f32", "bf16"] = "auto",
-        quant: Literal["int8"] | None = None,
+        quant: Literal["int8", "int4"] | None = None,
+        kv_cache: Literal["auto", "int8"] | None = None,
         threads: int | None = None,
         step_tokens: int | None = None,
         cache_memory: int | None = None,
@@ -126,7 +127,11 @@ class Model:
         top_k: int | None = None,
     ) -> Inspection: ...
     def generate_batch(self, prompts: Sequence[_Prompt], **options: Unpack[_Options]) -> list[Reply]: ...
+    def eval(self, text: str, *, against: Model | None = None, context: int | None = None) -> dict[str, Any]: ...
 
+def convert(
+    model: _Path, out: _Path, *, quant: Literal["int8", "int4"] | None = None, threads: int | None = None
+) -> None: ...
 def main(arguments: Sequence[str]) -> int: ...
 
 _Inputs: TypeAlias = tuple[Any, ...]

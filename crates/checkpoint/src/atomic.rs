@@ -1,8 +1,8 @@
-//! Writing a file so that it is either whole or as it was.
+//! Writing a file or a folder so that it is either whole or as it was.
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use crate::Error;
 
@@ -28,4 +28,36 @@ pub fn write_file(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<
         Ok(private.persist(&target).map(drop)?)
     };
     replace().map_err(Error::io(path))
+}
+
+/// A folder that is filled under a private name, and removed unless it is finished.
+pub struct NewFolder {
+    private: tempfile::TempDir,
+    target: PathBuf,
+}
+
+impl NewFolder {
+    /// `path` must not exist yet, or be an empty folder.
+    pub fn start(path: &Path) -> Result<Self, Error> {
+        if path.exists() && !fs::read_dir(path).is_ok_and(|mut entries| entries.next().is_none()) {
+            return Err(Error::Occupied(path.into()));
+        }
+        let target = path.canonicalize().or_else(|_| std::path::absolute(path)).map_err(Error::io(path))?;
+        let parent = target.parent().unwrap_or(&target);
+        let private =
+            fs::create_dir_all(parent).and_then(|()| tempfile::Builder::new().prefix(".monojog-").tempdir_in(parent));
+        Ok(Self { private: private.map_err(Error::io(path))?, target })
+    }
+
+    /// Where to write one of its files.
+    pub fn file(&self, name: &str) -> PathBuf {
+        self.private.path().join(name)
+    }
+
+    /// Gives it its name.
+    pub fn finish(mut self) -> Result<(), Error> {
+        fs::rename(self.private.path(), &self.target).map_err(Error::io(&self.target))?;
+        self.private.disable_cleanup(true);
+        Ok(())
+    }
 }

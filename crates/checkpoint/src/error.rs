@@ -7,17 +7,25 @@ use std::path::{Path, PathBuf};
 #[derive(Clone, Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "each message says what its variant and fields mean")]
 pub enum Error {
-    #[error("{0:?} is neither a folder nor a Hugging Face id (owner/name, or owner/name@revision)")]
+    #[error("{0:?} is neither a folder, a GGUF file nor a Hugging Face id (owner/name[@revision][:QUANT])")]
     UnknownName(String),
-    #[error("{0} is a file; name the folder that holds the model's config.json and safetensors weights")]
+    #[error("{0} is a file, but not GGUF; name the folder that holds the model's config.json and safetensors weights")]
     NotAFolder(PathBuf),
     #[error("{model} has no {file}")]
     MissingFile { model: String, file: String },
     #[error(
         "{0} is not a folder here, and the Hub has no such model with a config.json. Check the spelling; for a \
-         private model, set HF_TOKEN or run `hf auth login`"
+         private model, set HF_TOKEN or run `hf auth login`; for a GGUF file, add its type, as in {0}:Q4_K_M"
     )]
     NoSuchModel(String),
+    #[error("{model} has {}", choice(wanted, files))]
+    WhichGguf { model: String, wanted: String, files: Vec<String> },
+    #[error("{0} does not exist")]
+    NoSuchFile(PathBuf),
+    #[error("{0} exists already; name a new or empty folder")]
+    Occupied(PathBuf),
+    #[error("{path} has version {version} of Monojog's format, which needs a newer Monojog than this")]
+    NewerFormat { path: PathBuf, version: u64 },
     #[error("{model} has no revision {revision:?} on the Hub")]
     NoSuchRevision { model: String, revision: String },
     #[error(
@@ -43,6 +51,14 @@ pub enum Error {
     TooLarge { path: PathBuf, limit: u64 },
     #[error("{path}: {cause}")]
     Io { path: PathBuf, cause: String },
+}
+
+fn choice(wanted: &str, files: &[String]) -> String {
+    let which = if wanted.is_empty() { String::new() } else { format!(" for {wanted:?}") };
+    match files {
+        [] => "no GGUF file".into(),
+        _ => format!("no single GGUF file{which}; name one of these: {:.2000}", files.join(", ")),
+    }
 }
 
 /// A file in the Hub's cache is a link, and deleting only that would bring the same blob back.

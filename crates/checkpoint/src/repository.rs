@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use serde::de::DeserializeOwned;
 
 use crate::Error;
-use crate::hub::{HubRepository, HubSettings};
+use crate::hub::HubRepository;
 
 /// The most that a JSON or text file of a model may hold, in MiB. The largest tokenizers take about 35.
 const TEXT_LIMIT: u64 = 256;
@@ -37,17 +37,12 @@ pub struct Repository {
 }
 
 impl Repository {
-    /// Opens `name` as a folder if there is one, and otherwise as `owner/name[@revision]`.
-    pub fn open(name: &str, settings: &HubSettings) -> Result<Self, Error> {
-        let path = Path::new(name);
-        if path.is_dir() {
-            return Ok(Self { name: name.into(), folder: path.into(), hub: None, unchecked: Mutex::default() });
-        }
-        if path.exists() {
-            return Err(Error::NotAFolder(path.into()));
-        }
-        let hub = HubRepository::open(name, settings)?;
-        Ok(Self { name: name.into(), folder: hub.snapshot(), hub: Some(hub), unchecked: Mutex::default() })
+    pub(crate) fn in_folder(name: &str, folder: &Path) -> Self {
+        Self { name: name.into(), folder: folder.into(), hub: None, unchecked: Mutex::default() }
+    }
+
+    pub(crate) fn on_hub(name: &str, hub: HubRepository) -> Self {
+        Self { name: name.into(), folder: hub.snapshot(), hub: Some(hub), unchecked: Mutex::default() }
     }
 
     /// The name that it was opened by.

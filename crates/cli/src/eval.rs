@@ -1,10 +1,11 @@
 //! `monojog eval`.
 
+use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::Args;
-use indicatif::ProgressBar;
+
 use monojog::EvalOptions;
 
 use crate::model::ModelArguments;
@@ -30,14 +31,13 @@ pub struct Arguments {
 pub fn main(arguments: &Arguments) -> Result<()> {
     let (text, model) = (input::file(&arguments.file)?, arguments.model.load(false)?);
     let reference = arguments.against.as_deref().map(|name| arguments.model.load_reference(name)).transpose()?;
-    let bar = ProgressBar::no_length();
-    let found =
-        model.eval(&text, EvalOptions { context: arguments.context, against: reference.as_ref() }, |done, total| {
-            bar.set_length(total as u64);
-            bar.set_position(done as u64);
-        });
-    bar.finish_and_clear();
-    let found = found?;
+    let options = EvalOptions { context: arguments.context, against: reference.as_ref() };
+    let found = terminal::with_progress(|progress| {
+        model.eval(&text, options, |done, total| {
+            progress(done, total);
+            ControlFlow::Continue(())
+        })
+    })?;
     if arguments.json {
         return terminal::print_json(&found);
     }

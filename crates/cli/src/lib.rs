@@ -4,6 +4,7 @@
 
 mod bench;
 mod chat;
+mod convert;
 mod eval;
 mod explain;
 mod info;
@@ -38,6 +39,8 @@ enum Command {
     Inspect(inspect::Arguments),
     /// Measure how well a model predicts a text, and how far it is from another
     Eval(eval::Arguments),
+    /// Save a quantised model, which then starts without that work
+    Convert(convert::Arguments),
     /// Show a model's shape and memory, and how this machine runs it
     Info(info::Arguments),
     /// Time prefill and decoding
@@ -51,6 +54,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Ok(Command::Explain(arguments)) => explain::main(&arguments),
         Ok(Command::Inspect(arguments)) => inspect::main(&arguments),
         Ok(Command::Eval(arguments)) => eval::main(&arguments),
+        Ok(Command::Convert(arguments)) => convert::main(&arguments),
         Ok(Command::Info(arguments)) => info::main(&arguments),
         Ok(Command::Bench(arguments)) => bench::main(&arguments),
         Err(usage) => {

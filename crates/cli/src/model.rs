@@ -1,23 +1,28 @@
 //! The flags that choose a model.
 
+use std::path::Path;
+
 use anyhow::Result;
 use clap::Args;
-use monojog::{DEFAULT_MODEL, Dtype, Info, LoadOptions, Model, Quant};
+use monojog::{DEFAULT_MODEL, Dtype, Info, KvCache, LoadOptions, Model, Quant};
 
 use crate::terminal;
 
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
 pub struct ModelArguments {
-    /// A Hugging Face id (owner/name[@revision]) or a folder
+    /// A Hugging Face id (owner/name[@revision]), a folder, a GGUF file, or owner/name:QUANT for a GGUF on the Hub
     #[arg(short, long, default_value = DEFAULT_MODEL)]
     model: String,
     /// Arithmetic and KV cache: auto (keeps the stored weights exactly), f32 or bf16
     #[arg(long, default_value = "auto")]
     dtype: Dtype,
-    /// Quantise the weights while loading: int8
+    /// Quantise the weights while loading: int8 or int4
     #[arg(long)]
     quant: Option<Quant>,
+    /// The KV cache: auto (as --dtype says) or int8
+    #[arg(long, default_value = "auto", value_name = "FORMAT")]
+    kv_cache: KvCache,
     /// Threads [default: the physical cores that this process may use]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
@@ -26,12 +31,21 @@ pub struct ModelArguments {
 impl ModelArguments {
     /// Whether any of them differs from its default.
     pub fn is_given(&self) -> bool {
-        self.model != DEFAULT_MODEL || self.dtype != Dtype::Auto || self.quant.is_some() || self.threads.is_some()
+        self.model != DEFAULT_MODEL
+            || self.dtype != Dtype::Auto
+            || self.quant.is_some()
+            || self.kv_cache != KvCache::Auto
+            || self.threads.is_some()
     }
 
     pub fn options(&self) -> LoadOptions {
-        let mut options =
-            LoadOptions { dtype: self.dtype, quant: self.quant, threads: self.threads, ..Default::default() };
+        let mut options = LoadOptions {
+            dtype: self.dtype,
+            quant: self.quant,
+            kv_cache: self.kv_cache,
+            threads: self.threads,
+            ..Default::default()
+        };
         options.hub.on_download = Some(terminal::download_progress());
         options
     }
@@ -42,7 +56,12 @@ impl ModelArguments {
 
     /// Another model, unquantised and in f32.
     pub fn load_reference(&self, name: &str) -> Result<Model> {
-        load(name, &LoadOptions { dtype: Dtype::F32, quant: None, ..self.options() })
+        load(name, &LoadOptions { dtype: Dtype::F32, quant: None, kv_cache: KvCache::Auto, ..self.options() })
+    }
+
+    pub fn convert(&self, output: &Path) -> Result<Info> {
+        Ok(terminal::with_progress(|progress| monojog::convert(&self.model, output, &self.options(), progress))
+            .inspect(warn)?)
     }
 
     pub fn describe(&self) -> Result<Info> {

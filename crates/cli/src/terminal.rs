@@ -84,3 +84,15 @@ pub fn download_progress() -> OnDownload {
         Continue(())
     })
 }
+
+/// Shows a bar while `work` reports how much of how much it has done.
+pub fn with_progress<T>(work: impl FnOnce(&dyn Fn(usize, usize)) -> T) -> T {
+    let style = ProgressStyle::with_template("{wide_bar} {percent:>3}% {eta} left").expect("the template is valid");
+    let bar = ProgressBar::no_length().with_style(style);
+    let outcome = work(&|done, total| {
+        bar.set_length(total as u64);
+        bar.set_position(done as u64);
+    });
+    bar.finish_and_clear();
+    outcome
+}

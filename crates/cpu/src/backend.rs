@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use monojog_ops::{Backend, Chunk, FloatFormat, Formats, Index, PageId, Plan, Value, WeightSource};
+use monojog_ops::{Backend, CacheFormat, Chunk, FloatFormat, Formats, Index, PageId, Plan, Value, WeightSource};
 
 use crate::attention::paged::PagedAttention;
 use crate::batch::Batch;
@@ -23,7 +23,7 @@ use crate::weights::Weights;
 const PACKING_STEPS: usize = 16;
 
 /// How to run a plan.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Settings {
     /// The instruction set.
     pub level: Level,
@@ -34,32 +34,36 @@ pub struct Settings {
     /// The pages of the KV cache. One takes memory only once it is used.
     pub pages: usize,
     /// Whether to put off packing the weights until after the first output, reading them from their source meanwhile.
-    /// Weights that are to be quantised are never put off.
+    /// A matrix whose coding is to change, or that cannot be read where it lies, is never put off.
     pub start_early: bool,
 }
 
 /// Packs the weights of `plan` and prepares its kernels. It fails for want of memory or threads.
-pub fn compile(plan: &Plan, source: Arc<dyn WeightSource>, settings: Settings) -> io::Result<Box<dyn Backend>> {
-    let Formats { weights, activations, cache, quant } = settings.formats;
+pub fn compile(plan: &Plan, source: Arc<dyn WeightSource>, settings: &Settings) -> io::Result<Box<dyn Backend>> {
+    let formats @ &Formats { activations, cache, .. } = &settings.formats;
+    assert_eq!(formats.weights.len(), plan.weights().len(), "each weight has a format");
     assert!(
-        activations == FloatFormat::F32 || [weights, activations, cache] == [FloatFormat::Bf16; 3],
-        "activations are f32, or bf16 with bf16 weights and cache"
+        matches!(
+            (activations, cache),
+            (FloatFormat::F32, _) | (FloatFormat::Bf16, CacheFormat::Float(FloatFormat::Bf16) | CacheFormat::Int8)
+        ),
+        "activations are f32, or bf16 with a bf16 or int8 cache"
     );
-    let mut backend: Box<dyn Backend> = with_simd!(settings.level, simd => Box::new(Cpu {
-        simd,
-        program: Program::new(plan, settings.formats),
-        weights: Weights::new(plan, source, settings.formats)?,
-        cache: Cache::new(plan, cache, settings.pages)?,
-        activations,
-        buffers: Region::new(0)?,
-        partials: Scratch::default(),
-        pool: Pool::new(settings.threads)?,
-        has_answered: false,
-    }));
-    if !settings.start_early || quant.is_some() {
-        backend.finish_loading();
-    }
-    Ok(backend)
+    with_simd!(settings.level, simd => {
+        let mut cpu = Cpu {
+            simd,
+            program: Program::new(plan, formats),
+            weights: Weights::new(plan, source, formats)?,
+            cache: Cache::new(plan, cache, settings.pages)?,
+            activations,
+            buffers: Region::new(0)?,
+            partials: Scratch::default(),
+            pool: Pool::new(settings.threads)?,
+            has_answered: false,
+        };
+        if settings.start_early { cpu.weights.pack_unreadable(simd, &mut cpu.pool) } else { cpu.finish_loading() }
+        Ok(Box::new(cpu))
+    })
 }
 
 struct Cpu<S> {
@@ -250,9 +254,9 @@ impl<S: Simd> Step<'_, S> {
                     let (function, input) = (places.pointwise(function), places.rows(input));
                     each_row!(output, row => rowwise::map(simd, &function, &input, &output, row));
                 }
-                Kernel::Quantise { input, output } => {
+                Kernel::Quantise { input, form, output } => {
                     let input = places.rows(input);
-                    each_row!(output, row => quantise_row(simd, &input, &output, row));
+                    each_row!(output, row => quantise_row(simd, form, &input, &output, row));
                 }
                 Kernel::Rotate { input, rope, output } => {
                     let (turns, input) = (&self.turns[rope], places.rows(input));

@@ -5,17 +5,18 @@
 
 use std::ops::Range;
 
-use monojog_ops::{Activation, FloatFormat};
+use monojog_ops::{Activation, Coding};
 
 use crate::memory::Scratch;
-use crate::pack::{Panels, line_depth, unpack};
+use crate::pack::{Panels, line_depth};
 use crate::pool::Pool;
 use crate::prefetch::{CacheLevel, Lookahead, prefetch};
 use crate::rows::{BLOCK_WORDS, ROW_LINES, Rows};
 use crate::simd::math::activate;
 use crate::simd::{LANES, Line, Simd};
-use crate::tile::{Product, TILE_PANELS, multiply, multiply_int8, rounds, row_tiles, tile_panels};
+use crate::tile::{Bytes, Grouping, Product, TILE_PANELS, multiply, multiply_bytes, rounds, row_tiles, tile_panels};
 use crate::weights::{Matrix, STRIP, block_panels};
+use crate::widen::{STREAM_LEAD, widen_codes, widen_floats};
 
 /// The most rows in an item: their sums share the second-level cache with two blocks of weights.
 const MOST_ROWS: usize = 264;
@@ -27,11 +28,11 @@ const ITEMS_PER_THREAD: usize = 24;
 const TILES_TO_WIDEN: usize = 4;
 /// Fewer tiles than this keep their rows in the nearest caches unaided.
 const TILES_IN_FIRST_CACHE: usize = 3;
-/// How far ahead of a lone tile its weights are prefetched, in lines.
-const STREAM_LEAD: usize = 24;
+/// So few tiles take coded weights in pieces of this many, whose bytes stay in the first-level cache.
+const PIECE_WIDTH: usize = 256;
 
-/// The most lines in a block.
-const BLOCK_LINES: usize = BLOCK_WORDS * TILE_PANELS;
+/// The most lines in a block, with a rotated row's scales.
+const BLOCK_LINES: usize = (BLOCK_WORDS + 1) * TILE_PANELS;
 
 /// input · matrixᵀ + bias.
 #[derive(Clone, Copy)]
@@ -115,7 +116,7 @@ impl Item {
         next: Option<(Panels, usize)>,
         scratch: &mut Scratch,
     ) {
-        let sum_lines = self.rows.len() * TILE_PANELS;
+        let sum_lines = (self.rows.len() + 1) * TILE_PANELS;
         let [sums, gate_sums, spare] = scratch.split([sum_lines, sum_lines, 2 * BLOCK_LINES]);
         let Projection { layer, finish, output } = projection;
         // SAFETY: as for `project`.
@@ -153,7 +154,8 @@ impl Item {
         }
     }
 
-    /// Fills `sums`, which is `[row][panel]`, and calls `done` for each tile as soon as it is whole.
+    /// Fills `sums`, which is `[row][panel]` and then a rotated matrix's scales, and calls `done` for each tile as soon as
+    /// it is whole.
     #[inline(always)]
     unsafe fn multiply<S: Simd>(
         &self,
@@ -164,10 +166,22 @@ impl Item {
         spare: &mut [Line],
         done: impl Fn(Range<usize>, &[Line]),
     ) {
-        let (tiles, blocks) = (row_tiles::<S>(self.rows.clone()).len(), matrix.blocks());
+        let (tiles, blocks) = (row_tiles::<S>(self.rows.clone()).len(), matrix.blocks);
         let panels = TILE_PANELS.min((matrix.outputs - self.strip * STRIP).div_ceil(LANES));
         let passes = panels.div_ceil(tile_panels::<S>(self.rows.len().div_ceil(tiles)));
         let (just_packed, widened) = spare.split_at_mut(BLOCK_LINES);
+        let grouping = matrix.coding.map(|coding| match coding.layout().groups {
+            None => Grouping::Rotated,
+            Some(groups) if groups.size == 32 => Grouping::Of32,
+            Some(_) => Grouping::Of16,
+        });
+        let narrow_coding = matrix.coding.filter(|&coding| coding != Coding::Rotated8);
+        let widens_floats = tiles >= TILES_TO_WIDEN && matrix.format != self.input.format;
+        let line_width =
+            if grouping.is_some() { 4 } else { line_depth(matrix.format) / (1 + usize::from(widens_floats)) };
+        let in_pieces = narrow_coding.is_some() && tiles < TILES_IN_FIRST_CACHE;
+        let piece_width = if in_pieces { PIECE_WIDTH } else { matrix.block_width };
+
         for block in 0..blocks {
             let (mut packed, packed_lines) = matrix.block::<S>(self.strip, block);
             if let Some(source) = &matrix.unpacked {
@@ -175,60 +189,85 @@ impl Item {
                 // SAFETY: `just_packed` has room for any block.
                 unsafe { matrix.pack_block(simd, source, [self.strip, block], packed) };
             }
-            let (right, lines) = if tiles >= TILES_TO_WIDEN && matrix.format != self.input.format {
-                // SAFETY: the block is packed, and `widened` has room for a block of f32.
-                unsafe { widen(simd, packed, packed_lines, widened) }
-            } else {
-                (packed, packed_lines)
-            };
+            let width = matrix.block_width.min(matrix.width - block * matrix.block_width);
 
             // A lone tile is bound by memory, and follows its own stream closely. Several tiles have time to bring in the
             // whole of the next block, and each brings in the rows of the next.
-            let rounds = rounds(passes * lines);
+            let rounds = rounds(passes * width.div_ceil(line_width));
             let stream = |(panels, lines): (Panels, usize), rounds: usize| match matrix.unpacked {
                 None => Lookahead::spread(panels.at(0, 0), lines * TILE_PANELS * size_of::<Line>(), rounds),
                 Some(_) => Lookahead::NONE,
             };
             let following = if block + 1 < blocks { Some(matrix.block::<S>(self.strip, block + 1)) } else { next };
-            let is_lone = tiles == 1 && right.line_stride > 1;
+            let is_lone = tiles == 1 && packed.line_stride > 1;
             let mut far = following.filter(|_| !is_lone).map_or(Lookahead::NONE, |block| stream(block, tiles * rounds));
 
-            for rows in row_tiles::<S>(self.rows.clone()) {
-                let (next_block, next_row) =
-                    if rows.end < self.rows.end { (block, rows.end) } else { ((block + 1) % blocks, self.rows.start) };
-                let near = match tiles {
-                    _ if is_lone => stream((packed.from(STREAM_LEAD, 0), packed_lines), rounds),
-                    ..TILES_IN_FIRST_CACHE => Lookahead::NONE,
-                    _ => Lookahead::spread(
-                        self.input.block(next_block, next_row),
-                        rows.len() * ROW_LINES * size_of::<Line>(),
-                        rounds,
-                    ),
-                };
-                let mut product = Product {
-                    left: self.input.block(block, rows.start),
-                    left_format: self.input.format,
-                    rows: rows.len(),
-                    right,
-                    panels,
-                    lines,
-                    sums: sums[(rows.start - self.rows.start) * TILE_PANELS..].as_mut_ptr(),
-                    sums_stride: TILE_PANELS,
-                    accumulate: block > 0,
-                    far,
-                    near,
-                };
-                // SAFETY: the block's lines cover one block of the input, and `sums` has a strip for each row.
-                unsafe {
-                    if matrix.scales.is_some() {
-                        multiply_int8(simd, &mut product)
-                    } else {
-                        multiply(simd, &mut product)
+            for first in (0..width).step_by(piece_width) {
+                let piece = piece_width.min(width - first);
+                // SAFETY: the block is packed, and `widened` has room for a block of f32 or of bytes and terms.
+                let (right, terms) = unsafe {
+                    match narrow_coding {
+                        Some(coding) => {
+                            widen_codes(simd, coding, packed.from(0, coding.layout().words(first)), piece, widened)
+                        }
+                        None if widens_floats => (widen_floats(simd, packed, packed_lines, widened), std::ptr::null()),
+                        None => (packed, std::ptr::null()),
                     }
                 };
-                far = product.far;
-                if block + 1 == blocks {
-                    done(rows, sums);
+                let is_last = block + 1 == blocks && first + piece == width;
+                for rows in row_tiles::<S>(self.rows.clone()) {
+                    let (next_block, next_row) = if rows.end < self.rows.end {
+                        (block, rows.end)
+                    } else {
+                        ((block + 1) % blocks, self.rows.start)
+                    };
+                    let near = match tiles {
+                        _ if is_lone && narrow_coding.is_none() => {
+                            stream((packed.from(STREAM_LEAD, 0), packed_lines), rounds)
+                        }
+                        ..TILES_IN_FIRST_CACHE => Lookahead::NONE,
+                        _ => Lookahead::spread(
+                            self.input.block(next_block, next_row),
+                            rows.len() * ROW_LINES * size_of::<Line>(),
+                            rounds,
+                        ),
+                    };
+                    let left = self.input.block(block, rows.start);
+                    let mut product = Product {
+                        left: left.wrapping_add(first),
+                        left_format: self.input.format,
+                        rows: rows.len(),
+                        right,
+                        panels,
+                        lines: piece.div_ceil(line_width),
+                        sums: sums[(rows.start - self.rows.start) * TILE_PANELS..].as_mut_ptr(),
+                        sums_stride: TILE_PANELS,
+                        accumulate: block + first > 0,
+                        far,
+                        near,
+                    };
+                    // SAFETY: the lines lie in one block of the input, and `sums` has a strip for each row.
+                    unsafe {
+                        match grouping {
+                            Some(grouping) => multiply_bytes(
+                                simd,
+                                &mut product,
+                                grouping,
+                                &Bytes { terms, ..Bytes::of(left, first, grouping) },
+                            ),
+                            None => multiply(simd, &mut product),
+                        }
+                    };
+                    far = product.far;
+                    if is_last {
+                        if grouping == Some(Grouping::Rotated) && rows.start == self.rows.start {
+                            for (panel, scales) in sums[self.rows.len() * TILE_PANELS..].iter_mut().enumerate() {
+                                // SAFETY: the last block ends with the scales.
+                                *scales = unsafe { *packed.at(panel, packed_lines - 1) };
+                            }
+                        }
+                        done(rows, sums);
+                    }
                 }
             }
         }
@@ -247,13 +286,12 @@ impl Item {
         let output = projection.output;
         let width = STRIP.min(output.width - first);
         for row in rows {
-            let index = (row - self.rows.start) * TILE_PANELS;
-            let mut y = self.result(simd, layer, &sums[index..]);
+            let mut y = self.result(simd, layer, sums, row);
             match &projection.finish {
                 Finish::Store => {}
                 Finish::Activate(activation) => y = activate(simd, *activation, y),
                 Finish::Gate(activation, gate) => {
-                    let gate = activate(simd, *activation, self.result(simd, gate, &gate_sums[index..]));
+                    let gate = activate(simd, *activation, self.result(simd, gate, gate_sums, row));
                     for (y, gate) in y.iter_mut().zip(gate) {
                         *y = simd.mul(gate, *y);
                     }
@@ -274,15 +312,14 @@ impl Item {
 
     /// One row of a layer's result, from its sums.
     #[inline(always)]
-    fn result<S: Simd>(&self, simd: S, layer: &Affine<'_>, sums: &[Line]) -> [S::Vector; TILE_PANELS] {
+    fn result<S: Simd>(&self, simd: S, layer: &Affine<'_>, sums: &[Line], row: usize) -> [S::Vector; TILE_PANELS] {
         let (mut result, first) = ([simd.zero(); TILE_PANELS], self.strip * TILE_PANELS);
-        for (vector, sum) in result.iter_mut().zip(&sums[..TILE_PANELS]) {
+        for (vector, sum) in result.iter_mut().zip(&sums[(row - self.rows.start) * TILE_PANELS..][..TILE_PANELS]) {
             *vector = simd.read(sum);
         }
-        if let Some(scales) = layer.matrix.scales {
-            for (panel, vector) in result.iter_mut().enumerate() {
-                // SAFETY: there is a line of scales for each panel.
-                *vector = simd.mul(*vector, unsafe { simd.load(scales.at(first + panel)) });
+        if layer.matrix.coding.is_some_and(Coding::is_rotated) {
+            for (vector, scales) in result.iter_mut().zip(&sums[self.rows.len() * TILE_PANELS..][..TILE_PANELS]) {
+                *vector = simd.mul(*vector, simd.read(scales));
             }
         }
         if let Some(bias) = layer.bias {
@@ -292,22 +329,4 @@ impl Item {
         }
         result
     }
-}
-
-/// A block of 16-bit weights as f32, and its lines.
-#[inline(always)]
-unsafe fn widen<S: Simd>(simd: S, packed: Panels, packed_lines: usize, to: &mut [Line]) -> (Panels, usize) {
-    let lines = packed_lines * line_depth(packed.format);
-    let widened = block_panels::<S>(to[..lines * TILE_PANELS].as_mut_ptr(), FloatFormat::F32, lines);
-    for line in 0..packed_lines {
-        for panel in 0..TILE_PANELS {
-            // SAFETY: the caller vouches for `packed`, and the slice above for `widened`.
-            unsafe {
-                let pair = packed.at(panel, line);
-                simd.store(widened.at(panel, 2 * line), unpack(simd, packed.format, pair, false));
-                simd.store(widened.at(panel, 2 * line + 1), unpack(simd, packed.format, pair, true));
-            }
-        }
-    }
-    (widened, lines)
 }

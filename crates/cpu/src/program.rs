@@ -3,7 +3,7 @@
 use monojog_ops::{FloatFormat, Formats, Heads, Index, NormKind, Op, Plan, Rope, Value, WeightId};
 
 use crate::linear::Finish;
-use crate::quant::words;
+use crate::quant::Input;
 use crate::rows::blocks;
 use crate::rowwise::Pointwise;
 
@@ -12,6 +12,9 @@ pub struct Layer {
     pub weight: WeightId,
     pub bias: Option<WeightId>,
 }
+
+/// The form in which a layer takes its input.
+type Form<'a> = dyn Fn(&Layer) -> Input + 'a;
 
 pub struct Projection {
     pub layer: Layer,
@@ -43,6 +46,7 @@ pub enum Kernel {
     },
     Quantise {
         input: Value,
+        form: Input,
         output: Value,
     },
     /// `rope` is a place in [`Program::ropes`].
@@ -126,23 +130,22 @@ pub struct Program {
 }
 
 impl Program {
-    pub fn new(plan: &Plan, formats: Formats) -> Self {
+    pub fn new(plan: &Plan, formats: &Formats) -> Self {
         let buffers =
             plan.nodes().iter().map(|node| Buffer { format: FloatFormat::F32, width: node.width, first_block: 0 });
         let output = Value(plan.nodes().len() - 1);
         let mut program =
             Self { instructions: vec![], buffers: buffers.collect(), output, ropes: vec![], row_blocks: 0 };
-        program.fuse(plan);
-        program.join_siblings();
-        if formats.quant.is_some() || formats.activations != FloatFormat::F32 {
-            program.narrow_operands(formats);
-        }
+        let form = |layer: &Layer| Input::of(formats.weights[layer.weight.0], formats.activations);
+        program.fuse(plan, &form);
+        program.join_siblings(&form);
+        program.narrow_operands(&form);
         program.place_buffers();
         program
     }
 
     /// Walks back from the output, so that an operation can absorb the linear layers that only it uses.
-    fn fuse(&mut self, plan: &Plan) {
+    fn fuse(&mut self, plan: &Plan, form: &Form<'_>) {
         let nodes = plan.nodes();
         let (mut uses, mut all_rows) = (vec![0; nodes.len()], vec![false; nodes.len()]);
         plan.block_outputs().iter().for_each(|state| uses[state.0] += 1);
@@ -163,7 +166,7 @@ impl Program {
             layer -= usize::from(matches!(node.op, Op::Attention { .. }));
             if needed[index] {
                 let output = Value(index);
-                let kernel = match fused_layer(&node.op, &sole) {
+                let kernel = match fused_layer(&node.op, &sole, form) {
                     Some((input, layer, finish)) => {
                         Kernel::Project { input, projections: vec![Projection { layer, finish, output }] }
                     }
@@ -204,10 +207,11 @@ impl Program {
     }
 
     /// Makes one job of consecutive layers on the same input, such as query, key and value.
-    fn join_siblings(&mut self) {
+    fn join_siblings(&mut self, form: &Form<'_>) {
         self.instructions.dedup_by(|later, earlier| match (&mut later.kernel, &mut earlier.kernel) {
             (Kernel::Project { input, projections }, Kernel::Project { input: shared, projections: siblings })
                 if input == shared
+                    && form(&projections[0].layer) == form(&siblings[0].layer)
                     && later.outputs_only == earlier.outputs_only
                     && !matches!(projections[0].finish, Finish::Onto(_)) =>
             {
@@ -220,32 +224,33 @@ impl Program {
 
     /// Has each linear layer's input written as its product needs it: directly, unless it is quantised or something
     /// else needs it in f32.
-    fn narrow_operands(&mut self, formats: Formats) {
-        let mut wide = vec![false; self.buffers.len()];
+    fn narrow_operands(&mut self, form: &Form<'_>) {
+        let (mut wide, f32) = (vec![false; self.buffers.len()], Input::Float(FloatFormat::F32));
         for Instruction { kernel, .. } in &self.instructions {
             let mut inputs = kernel.inputs();
-            if let Kernel::Project { .. } = kernel {
+            if matches!(kernel, Kernel::Project { projections, .. } if form(&projections[0].layer) == Input::Float(FloatFormat::Bf16))
+            {
                 inputs.pop();
             }
             inputs.iter().for_each(|input| wide[input.0] = true);
         }
         for mut instruction in std::mem::take(&mut self.instructions) {
-            if let Kernel::Project { input, .. } = &mut instruction.kernel {
-                if wide[input.0] || formats.quant.is_some() {
-                    let (output, mut buffer) = (Value(self.buffers.len()), self.buffers[input.0]);
-                    let kernel = if formats.quant.is_some() {
-                        buffer.width = words(buffer.width);
-                        Kernel::Quantise { input: *input, output }
-                    } else {
-                        Kernel::Map { input: *input, function: Pointwise::Copy, output }
+            if let Kernel::Project { input, projections } = &mut instruction.kernel
+                && let form = form(&projections[0].layer)
+                && form != f32
+            {
+                if wide[input.0] {
+                    let output = Value(self.buffers.len());
+                    let kernel = match form {
+                        Input::Float(_) => Kernel::Map { input: *input, function: Pointwise::Copy, output },
+                        _ => Kernel::Quantise { input: *input, form, output },
                     };
-                    self.buffers.push(buffer);
+                    self.buffers.push(self.buffers[input.0]);
                     self.instructions.push(Instruction { kernel, outputs_only: instruction.outputs_only });
                     *input = output;
                 }
-                if formats.quant.is_none() {
-                    self.buffers[input.0].format = formats.activations;
-                }
+                let buffer = &mut self.buffers[input.0];
+                (buffer.format, buffer.width) = form.buffer(buffer.width);
             }
             self.instructions.push(instruction);
         }
@@ -282,7 +287,11 @@ impl Program {
 
 /// `op` as the finish of a linear layer, with that layer's input. `sole` gives the operation behind a value that has
 /// one use.
-fn fused_layer<'a>(op: &Op, sole: &impl Fn(Value) -> Option<&'a Op>) -> Option<(Value, Layer, Finish<Layer, Value>)> {
+fn fused_layer<'a>(
+    op: &Op,
+    sole: &impl Fn(Value) -> Option<&'a Op>,
+    form: &Form<'_>,
+) -> Option<(Value, Layer, Finish<Layer, Value>)> {
     let linear = |value: Value| match *sole(value)? {
         Op::Linear { input, weight, bias } => Some((input, Layer { weight, bias })),
         _ => None,
@@ -292,7 +301,7 @@ fn fused_layer<'a>(op: &Op, sole: &impl Fn(Value) -> Option<&'a Op>) -> Option<(
     let gated = |gate: Value, up: Value| {
         let Op::Activate { input: gate, activation } = *sole(gate)? else { return None };
         let ((input, gate), (up_input, up)) = (linear(gate)?, linear(up)?);
-        (input == up_input).then_some((input, up, Finish::Gate(activation, gate)))
+        (input == up_input && form(&gate) == form(&up)).then_some((input, up, Finish::Gate(activation, gate)))
     };
     match *op {
         Op::Activate { input, activation } => {

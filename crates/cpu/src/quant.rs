@@ -1,164 +1,200 @@
-//! Rotating and quantising rows of weights and activations to int8.
+//! Quantising activations to int8, as the left operand of a product with coded weights.
 //!
-//! A run of 64 numbers becomes one line, in which word `i` holds numbers `i`, `i + 16`, `i + 32` and `i + 48`. From
-//! there on a quantised row is laid out as a row of f32 a quarter as wide. Weights are stored plus 128, because the
-//! instruction multiplies unsigned bytes by signed ones.
-//!
-//! The spare line of each block of activations holds its groups' scales, and then the sums that undo that 128.
+//! Four bytes make a word, and each block of a row is followed by its groups' scales and sums.
 
-use std::sync::LazyLock;
+use monojog_ops::coding::{ROTATED_ZERO, RUN};
+use monojog_ops::quant::{GROUP, LARGEST, groups};
+use monojog_ops::{FloatFormat, WeightFormat};
 
-use monojog_ops::MatrixView;
-use monojog_ops::quant::{GROUP, LARGEST, RUN, groups, signs};
-
-use crate::pack::load_run;
+use crate::pack::line_depth;
+use crate::rotation::{GROUP_VECTORS, Group, SHORT_VECTORS, padded_lines, rotate};
 use crate::rows::{BLOCK_WORDS, Rows};
-use crate::simd::{LANES, Line, Simd};
+use crate::simd::{LANES, Simd};
+use crate::tile::{Bytes, Grouping};
 
-/// The words in a group, and the groups in a block.
-pub const GROUP_WORDS: usize = GROUP / 4;
-pub const BLOCK_GROUPS: usize = BLOCK_WORDS / GROUP_WORDS;
+/// A largest magnitude below this is taken to be this, so that its reciprocal is finite.
+pub const SMALLEST: f32 = 1e-30;
 
-const RUN_VECTORS: usize = RUN / LANES;
-const GROUP_VECTORS: usize = GROUP / LANES;
-const WEIGHT_OFFSET: f32 = 128.0;
+/// The groups in a block of rotated activations. Their scales fill half of its spare line, and their sums the rest.
+const BLOCK_GROUPS: usize = 4 * BLOCK_WORDS / GROUP;
 
-static SIGNS: LazyLock<[f32; GROUP]> = LazyLock::new(signs);
+/// The numbers that are quantised together for grouped weights, and those in a block.
+const STRETCH: usize = LANES * LANES;
+const GROUPED_BLOCK: usize = 2 * STRETCH;
+/// Where such a block has the scale of each 32 numbers, the sum of each 32, and the sum of each 16.
+const SCALES: usize = GROUPED_BLOCK / 4;
+const SUMS_OF_32: usize = SCALES + 2 * LANES;
+const SUMS_OF_16: usize = SUMS_OF_32 + 2 * LANES;
 
-type Group<S> = [<S as Simd>::Vector; GROUP_VECTORS];
-
-/// The words that a row of `width` numbers takes.
-pub fn words(width: usize) -> usize {
-    width.next_multiple_of(RUN) / 4
+/// The form in which a product takes its left operand.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Input {
+    Float(FloatFormat),
+    /// Rotated, with a scale for each group of the rotation.
+    Rotated,
+    /// In order, with a scale for each 32.
+    Grouped,
 }
 
-#[inline(always)]
-fn apply_signs<S: Simd>(simd: S, group: &mut Group<S>, length: usize) {
-    let (signs, unit) = (SIGNS.as_ptr(), simd.splat((length as f32).sqrt().recip()));
-    for (index, vector) in group.iter_mut().enumerate() {
-        // SAFETY: there is a sign for each number of a group.
-        *vector = simd.mul(*vector, simd.mul(unsafe { simd.load(signs.add(index * LANES)) }, unit));
+impl Input {
+    /// For `weights`, where products with bf16 are in `activations`.
+    pub fn of(weights: WeightFormat, activations: FloatFormat) -> Self {
+        match weights {
+            WeightFormat::Float(FloatFormat::Bf16) => Self::Float(activations),
+            WeightFormat::Float(_) => Self::Float(FloatFormat::F32),
+            WeightFormat::Coded(coding) if coding.is_rotated() => Self::Rotated,
+            WeightFormat::Coded(_) => Self::Grouped,
+        }
     }
-}
 
-/// The Hadamard transform of the first `N` vectors, without its factor. Every stage has the same shape.
-#[inline(always)]
-fn butterflies<S: Simd, const N: usize>(simd: S, group: &mut Group<S>) {
-    for _ in 0..(N * LANES).ilog2() {
-        let before = *group;
-        for pair in 0..N / 2 {
-            let [even, odd] = simd.deinterleave(before[2 * pair], before[2 * pair + 1]);
-            (group[pair], group[pair + N / 2]) = (simd.add(even, odd), simd.sub(even, odd));
+    /// The numbers in a block.
+    #[inline(always)]
+    pub fn block_width(self) -> usize {
+        match self {
+            Self::Float(format) => BLOCK_WORDS * line_depth(format),
+            Self::Rotated => 4 * BLOCK_WORDS,
+            Self::Grouped => GROUPED_BLOCK,
+        }
+    }
+
+    /// The format and the width of a buffer for rows of `width` numbers.
+    pub fn buffer(self, width: usize) -> (FloatFormat, usize) {
+        match self {
+            Self::Float(format) => (format, width),
+            Self::Rotated => (FloatFormat::F32, padded_lines(width) * LANES / 4),
+            Self::Grouped => (FloatFormat::F32, width.div_ceil(GROUPED_BLOCK) * BLOCK_WORDS),
         }
     }
 }
 
-#[inline(always)]
-fn hadamard<S: Simd>(simd: S, group: &mut Group<S>, length: usize) {
-    if length == GROUP {
-        butterflies::<S, GROUP_VECTORS>(simd, group)
-    } else {
-        butterflies::<S, RUN_VECTORS>(simd, group)
+impl Bytes {
+    /// The scales and sums of the quantised row at `block`, from its number `first` on.
+    #[inline(always)]
+    pub fn of(block: *const u8, first: usize, grouping: Grouping) -> Self {
+        let (scales, sums) = match grouping {
+            Grouping::Rotated => (BLOCK_WORDS + first / GROUP, BLOCK_WORDS + BLOCK_GROUPS + first / GROUP),
+            Grouping::Of32 => (SCALES + first / RUN, SUMS_OF_32 + first / RUN),
+            Grouping::Of16 => (SCALES + first / RUN, SUMS_OF_16 + first / LANES),
+        };
+        let block = block.cast::<f32>();
+        Self { scales: block.wrapping_add(scales), sums: block.wrapping_add(sums), terms: std::ptr::null() }
     }
 }
 
-/// Rotates a group, whose vectors past `length` are zero, and returns the largest magnitude in each lane.
+/// The largest magnitude in each lane.
 #[inline(always)]
-fn rotate<S: Simd>(simd: S, group: &mut Group<S>, length: usize) -> S::Vector {
-    apply_signs(simd, group, length);
-    hadamard(simd, group, length);
-    let (mut highest, mut lowest) = (group[0], group[0]);
-    for &vector in &group[1..] {
-        (highest, lowest) = (simd.max(vector, highest), simd.min(vector, lowest));
+pub fn magnitudes<S: Simd>(simd: S, vectors: impl IntoIterator<Item = S::Vector>) -> S::Vector {
+    let mut largest = simd.splat(SMALLEST);
+    for vector in vectors {
+        largest = simd.max(simd.and(vector, !0 >> 1), largest);
     }
-    simd.max(highest, simd.sub(simd.zero(), lowest))
+    largest
 }
 
-/// The step between quantised numbers, and its reciprocal.
-#[inline(always)]
-fn steps(largest: f32) -> (f32, f32) {
-    (largest / LARGEST, if largest < 1e-30 { 0.0 } else { LARGEST / largest })
-}
-
-/// Quantises one row of activations.
+/// Rotates and quantises a row of `width` numbers, of which `load` gives so many from a column on.
 ///
 /// # Safety
-/// The row must exist in both buffers, `output` must be [`words`] wide, and no other thread may be using its row.
+/// `output` must be a buffer for such rows that has `row`, and no other thread may be using that.
 #[inline(always)]
-pub unsafe fn quantise_row<S: Simd>(simd: S, input: &Rows, output: &Rows, row: usize) {
-    for (index, columns) in groups(input.width).enumerate() {
-        // SAFETY: the columns read are within the input, and each group has its lines and its two spare words.
+pub unsafe fn quantise_rotated<S: Simd>(
+    simd: S,
+    width: usize,
+    load: impl Fn(usize, usize) -> Group<S>,
+    output: &Rows,
+    row: usize,
+) {
+    for (index, columns) in groups(width).enumerate() {
+        let mut group = load(columns.start, GROUP.min(width - columns.start));
+        rotate(simd, &mut group, columns.len());
+        let largest = simd.max_lanes(magnitudes(simd, group));
+        let (factor, mut sum) = (simd.splat(LARGEST / largest), simd.zero());
+        for vector in &mut group {
+            *vector = simd.round(simd.mul(*vector, factor));
+            sum = simd.add(sum, *vector);
+        }
+        let (block, place) = (output.block(index / BLOCK_GROUPS, row).cast::<f32>(), index % BLOCK_GROUPS);
+        // SAFETY: each group has its lines and its two spare words.
         unsafe {
-            let mut group =
-                input.load_run::<S, GROUP_VECTORS>(simd, row, columns.start, GROUP.min(input.width - columns.start));
-            let (step, factor) = steps(simd.max_lanes(rotate(simd, &mut group, columns.len())));
-            let mut sum = simd.zero();
-            for vector in &mut group {
-                *vector = simd.round(simd.mul(*vector, simd.splat(factor)));
-                sum = simd.add(sum, *vector);
-            }
-            let (block, place) = (output.block(index / BLOCK_GROUPS, row).cast::<f32>(), index % BLOCK_GROUPS);
-            for (run, &vectors) in group.as_chunks::<RUN_VECTORS>().0.iter().enumerate() {
-                simd.store(block.add(place * GROUP_WORDS + run * LANES), simd.pack_bytes(vectors));
+            for (line, &vectors) in group.as_chunks::<SHORT_VECTORS>().0.iter().enumerate() {
+                simd.store(block.add(place * GROUP / 4 + line * LANES), simd.pack_bytes(vectors));
             }
             // A NaN anywhere in the group is in the sum, and reaches the result through the scale.
             let sum = simd.sum_lanes(sum);
-            *block.add(BLOCK_WORDS + place) = step + 0.0 * sum;
-            *block.add(BLOCK_WORDS + BLOCK_GROUPS + place).cast::<i32>() = (-WEIGHT_OFFSET * sum) as i32;
+            *block.add(BLOCK_WORDS + place) = largest / LARGEST + 0.0 * sum;
+            *block.add(BLOCK_WORDS + BLOCK_GROUPS + place).cast::<i32>() = (-f32::from(ROTATED_ZERO) * sum) as i32;
         }
     }
 }
 
-/// Quantises one row of weights into `lines`, and returns its scale. `rotated` has a line for each 16 numbers.
+/// Lane `i` is the sum of the lanes of vector `i`, or the `LARGEST`.
 #[inline(always)]
-pub fn quantise_weights<S: Simd>(
-    simd: S,
-    source: &MatrixView<'_>,
-    row: usize,
-    rotated: &mut [Line],
-    lines: &mut [Line],
-) -> f32 {
-    let (mut largest, mut poison) = (simd.zero(), simd.zero());
-    for columns in groups(source.shape()[1]) {
-        let mut group = [simd.zero(); GROUP_VECTORS];
-        for (index, vector) in group.iter_mut().enumerate() {
-            *vector = load_run(simd, source, row, columns.start + index * LANES);
-        }
-        largest = simd.max(rotate(simd, &mut group, columns.len()), largest);
-        poison = simd.mul_add(group[0], simd.zero(), poison);
-        for (line, vector) in rotated[columns.start / LANES..columns.end / LANES].iter_mut().zip(group) {
-            *line = simd.line(vector);
-        }
+fn fold<S: Simd, const LARGEST: bool>(simd: S, vectors: &[S::Vector; LANES]) -> S::Vector {
+    let mut quarters = [simd.zero(); 4];
+    for (quarter, &four) in quarters.iter_mut().zip(vectors.as_chunks().0) {
+        *quarter = simd.fold_fours::<LARGEST>(four);
     }
-    let (step, factor) = steps(simd.max_lanes(largest));
-    for (line, run) in lines.iter_mut().zip(rotated.as_chunks::<RUN_VECTORS>().0) {
-        let mut vectors = [simd.zero(); RUN_VECTORS];
-        for (vector, numbers) in vectors.iter_mut().zip(run) {
-            *vector = simd.add(simd.round(simd.mul(simd.read(numbers), simd.splat(factor))), simd.splat(WEIGHT_OFFSET));
-        }
-        *line = simd.line(simd.pack_bytes(vectors));
-    }
-    step + simd.sum_lanes(poison)
+    simd.fold_fours::<LARGEST>(quarters)
 }
 
-/// Turns a row of weights, given by its words, back into numbers.
+#[inline(always)]
+unsafe fn quantise_grouped<S: Simd>(simd: S, input: &Rows, output: &Rows, row: usize) {
+    for first in (0..input.width).step_by(STRETCH) {
+        let (mut vectors, mut largest) = ([simd.zero(); LANES], [simd.zero(); LANES]);
+        for (column, four) in (first..input.width).step_by(4 * LANES).zip(vectors.as_chunks_mut().0) {
+            // SAFETY: the columns are within the input.
+            *four = unsafe { input.load_run::<S, 4>(simd, row, column, (input.width - column).min(4 * LANES)) };
+        }
+        for (group, &pair) in vectors.as_chunks::<2>().0.iter().enumerate() {
+            (largest[group], largest[group + LANES / 2]) = (magnitudes(simd, pair), magnitudes(simd, pair));
+        }
+        let largest = fold::<S, true>(simd, &largest);
+        let factors = simd.line(simd.div(simd.splat(LARGEST), largest));
+        for (index, vector) in vectors.iter_mut().enumerate() {
+            *vector = simd.round(simd.mul(*vector, simd.splat(factors.0[index / 2])));
+        }
+        // A NaN reaches the result through the sum of its group.
+        let sums = fold::<S, false>(simd, &vectors);
+        let (block, offset) = (output.block(first / GROUPED_BLOCK, row).cast::<f32>(), first % GROUPED_BLOCK);
+        // SAFETY: the block has room for a whole vector at each of these places.
+        unsafe {
+            for (line, &[a, b, c, d]) in vectors.as_chunks().0.iter().enumerate() {
+                let ([even_low, odd_low], [even_high, odd_high]) = (simd.deinterleave(a, b), simd.deinterleave(c, d));
+                let [first, third] = simd.deinterleave(even_low, even_high);
+                let [second, fourth] = simd.deinterleave(odd_low, odd_high);
+                simd.store(block.add(offset / 4 + line * LANES), simd.pack_bytes([first, second, third, fourth]));
+            }
+            simd.store(block.add(SCALES + offset / RUN), simd.div(largest, simd.splat(LARGEST)));
+            simd.store(block.add(SUMS_OF_32 + offset / RUN), simd.fold_neighbours::<false>(sums, sums));
+            simd.store(block.add(SUMS_OF_16 + offset / LANES), sums);
+        }
+    }
+}
+
+/// Quantises one row of `input` into the `form` that `output` is a buffer for.
 ///
 /// # Safety
-/// The row must exist in `output`, and no other thread may be using it.
+/// The row must exist in both buffers, and no other thread may be using that of the output.
 #[inline(always)]
-pub unsafe fn restore_row<S: Simd>(simd: S, word: impl Fn(usize) -> u32, scale: f32, output: &Rows, row: usize) {
-    for columns in groups(output.width) {
-        let mut group = [simd.zero(); GROUP_VECTORS];
-        for (run, vectors) in group[..columns.len() / LANES].chunks_exact_mut(RUN_VECTORS).enumerate() {
-            let words: [u32; LANES] = std::array::from_fn(|lane| word(columns.start / 4 + run * LANES + lane));
-            for (byte, vector) in vectors.iter_mut().enumerate() {
-                *vector =
-                    simd.read(&Line(words.map(|word| (f32::from(word.to_le_bytes()[byte]) - WEIGHT_OFFSET) * scale)));
-            }
+pub unsafe fn quantise_row<S: Simd>(simd: S, form: Input, input: &Rows, output: &Rows, row: usize) {
+    let (input, output) = (*input, *output);
+    // SAFETY: as for this function.
+    unsafe {
+        if form == Input::Grouped {
+            return quantise_grouped(simd, &input, &output, row);
         }
-        hadamard(simd, &mut group, columns.len());
-        apply_signs(simd, &mut group, columns.len());
-        // SAFETY: the columns written are within the output.
-        unsafe { output.store_run(simd, row, columns.start, GROUP.min(output.width - columns.start), group) };
+        quantise_rotated(
+            simd,
+            input.width,
+            #[inline(always)]
+            |column, count| {
+                if count != GROUP / 2 {
+                    return input.load_run::<S, GROUP_VECTORS>(simd, row, column, count);
+                }
+                let ([a, b, c, d], zero) = (input.load_run::<S, SHORT_VECTORS>(simd, row, column, count), simd.zero());
+                [a, b, c, d, zero, zero, zero, zero]
+            },
+            &output,
+            row,
+        );
     }
 }

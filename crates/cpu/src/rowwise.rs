@@ -6,8 +6,8 @@
 use monojog_ops::{Activation, NormKind, Rope, sinusoid};
 
 use crate::pool::Pool;
-use crate::quant::restore_row;
-use crate::rows::{BLOCK_WORDS, Rows, runs, vectors};
+use crate::recode::decode;
+use crate::rows::{Rows, runs, vectors};
 use crate::simd::math::activate;
 use crate::simd::{LANES, Line, Simd};
 use crate::weights::{Matrix, STRIP};
@@ -45,16 +45,26 @@ pub fn for_each_row<S: Simd>(simd: S, pool: &mut Pool, rows: usize, width: usize
 #[inline(always)]
 pub unsafe fn embed<S: Simd>(simd: S, table: &Matrix<'_>, entry: usize, output: &Rows, row: usize) {
     assert!(entry < table.outputs, "entry {entry} is past the end of its table");
-    if let Some(scales) = table.scales {
-        let word = |word: usize| {
-            table.block::<S>(entry / STRIP, word / BLOCK_WORDS).0.number(entry % STRIP, word % BLOCK_WORDS)
-        };
-        // SAFETY: the entry and its words are within the table; for the rest, see the module.
-        return unsafe {
-            restore_row(simd, |index| *word(index).cast(), *scales.at(0).cast::<f32>().add(entry), output, row)
-        };
+    if let Some(coding) = table.coding {
+        let (mut words, mut numbers) = (Vec::with_capacity(table.inputs), Vec::new());
+        for block in 0..table.blocks {
+            let ((panels, _), inputs) = (table.block::<S>(entry / STRIP, block), table.inputs_of(block));
+            match &table.unpacked {
+                Some(source) => words.extend(inputs.map(|input| source.word(entry, input))),
+                // SAFETY: the entry and its words are within the table.
+                None => words.extend(
+                    (0..inputs.len()).map(|input| unsafe { *panels.number(entry % STRIP, input).cast::<u32>() }),
+                ),
+            }
+        }
+        decode(simd, coding, &words, output.width, &mut numbers);
+        for ((column, count), line) in vectors(output.width).zip(&numbers) {
+            // SAFETY: see the module.
+            unsafe { output.store(simd, row, column, count, simd.read(line)) };
+        }
+        return;
     }
-    for block in 0..table.blocks() {
+    for block in 0..table.blocks {
         let ((panels, _), inputs) = (table.block::<S>(entry / STRIP, block), table.inputs_of(block));
         for (offset, count) in vectors(inputs.len()) {
             let mut line = Line::default();

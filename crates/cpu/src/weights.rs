@@ -4,20 +4,20 @@
 //! activations covers. Within a block the panels of one tile are interleaved. So a product reads the whole matrix
 //! as one stream. Embedding tables are packed the same way, which lets a tied output layer share them.
 //!
-//! Until a matrix has been packed, products read it from its source and pack each block as they come to it. That gives
+//! Until a matrix has been packed, products can read it from its source and pack each block as they come to it. That gives
 //! the same bits, and lets a model answer before any of its memory has been filled.
 
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use monojog_ops::{FloatFormat, Formats, MatrixView, Plan, Weight, WeightId, WeightSource};
+use monojog_ops::{Coding, FloatFormat, Formats, MatrixView, Plan, Weight, WeightFormat, WeightId, WeightSource};
 
-use crate::memory::{Region, Scratch, Shared};
+use crate::memory::{Region, Shared};
 use crate::pack::{Panels, line_depth, pack_panel};
 use crate::pool::Pool;
-use crate::quant::{quantise_weights, words};
-use crate::rows::BLOCK_WORDS;
+use crate::quant::Input;
+use crate::recode::Recoder;
 use crate::simd::{LANES, Line, Simd};
 use crate::tile::{TILE_PANELS, tile_panels};
 
@@ -28,48 +28,64 @@ pub const STRIP: usize = TILE_PANELS * LANES;
 const PIECE_BYTES: usize = 4 << 20;
 
 /// The memory that the weights of `plan` take.
-pub fn weight_bytes(plan: &Plan, formats: Formats) -> usize {
-    plan.weights().iter().map(|weight| lines(weight, formats) * size_of::<Line>()).sum()
+pub fn weight_bytes(plan: &Plan, formats: &Formats) -> usize {
+    plan.weights().iter().zip(&formats.weights).map(|(weight, &format)| lines(weight, format) * size_of::<Line>()).sum()
 }
 
-/// A quantised matrix is followed by a line of scales for each panel.
-fn lines(weight: &Weight, formats: Formats) -> usize {
+fn lines(weight: &Weight, format: WeightFormat) -> usize {
     if weight.is_matrix() {
-        let panel = formats
-            .quant
-            .map_or(weight.columns().div_ceil(line_depth(formats.weights)), |_| words(weight.columns()) + 1);
-        weight.rows().div_ceil(STRIP) * TILE_PANELS * panel
+        let (element, columns) = format.row(weight.columns());
+        weight.rows().div_ceil(STRIP) * TILE_PANELS * columns.div_ceil(line_depth(element))
     } else {
         weight.columns().next_multiple_of(STRIP) / LANES
     }
 }
 
-/// A view of a packed matrix. A quantised one is a matrix of f32 words, each of which holds four inputs.
+/// A view of a packed matrix. A coded one is packed as a matrix of f32, whose inputs are its rows' words.
 #[derive(Clone, Copy)]
 pub struct Matrix<'a> {
     start: Shared<Line>,
     /// Where to read it while it has not been packed.
     pub unpacked: Option<MatrixView<'a>>,
-    /// For a quantised one, each output's scale.
-    pub scales: Option<Shared<Line>>,
     pub format: FloatFormat,
+    pub coding: Option<Coding>,
     pub outputs: usize,
     pub inputs: usize,
-    pub block_inputs: usize,
+    block_inputs: usize,
+    pub blocks: usize,
+    /// The weights in a row, with a coded one's padding, and those in a block.
+    pub width: usize,
+    pub block_width: usize,
 }
 
 impl Matrix<'_> {
+    fn new(start: *mut Line, weight: &Weight, stored: WeightFormat, activations: FloatFormat) -> Self {
+        let ((format, inputs), block_width) =
+            (stored.row(weight.columns()), Input::of(stored, activations).block_width());
+        let layout = stored.coding().map(Coding::layout);
+        let width = weight.columns().next_multiple_of(layout.map_or(1, |layout| layout.span()));
+        Self {
+            start: Shared::new(start),
+            unpacked: None,
+            format,
+            coding: stored.coding(),
+            outputs: weight.rows(),
+            inputs,
+            block_inputs: layout.map_or(block_width, |layout| layout.words(block_width)),
+            blocks: width.div_ceil(block_width),
+            width,
+            block_width,
+        }
+    }
+
     pub fn strips(&self) -> usize {
         self.outputs.div_ceil(STRIP)
     }
 
-    pub fn blocks(&self) -> usize {
-        self.inputs.div_ceil(self.block_inputs)
-    }
-
+    /// The last block has a rotated row's scale too.
     #[inline(always)]
     pub fn inputs_of(&self, block: usize) -> Range<usize> {
-        block * self.block_inputs..self.inputs.min((block + 1) * self.block_inputs)
+        block * self.block_inputs..if block + 1 < self.blocks { (block + 1) * self.block_inputs } else { self.inputs }
     }
 
     /// The panels of one block of one strip, and the lines in each.
@@ -79,39 +95,6 @@ impl Matrix<'_> {
         let start = self.start.at(TILE_PANELS * (strip * self.inputs.div_ceil(depth) + inputs.start / depth));
         let lines = inputs.len().div_ceil(depth);
         (block_panels::<S>(start, self.format, lines), lines)
-    }
-
-    /// Packs one strip of `source` into its place.
-    ///
-    /// # Safety
-    /// No other thread may be using the strip.
-    unsafe fn pack_strip<S: Simd>(&self, simd: S, source: &MatrixView<'_>, strip: usize, scratch: &mut Scratch) {
-        let (source, source_strip) = match self.scales {
-            None => (*source, strip),
-            Some(scales) => {
-                let row_lines = self.inputs / LANES;
-                let [rotated, quantised] = scratch.split([4 * row_lines, STRIP * row_lines]);
-                simd.enter(
-                    #[inline(always)]
-                    || {
-                        for (row, lines) in (strip * STRIP..).zip(quantised.chunks_exact_mut(row_lines)) {
-                            // SAFETY: each row of the strip has a scale.
-                            unsafe {
-                                *scales.at(0).cast::<f32>().add(row) =
-                                    quantise_weights(simd, source, row, rotated, lines)
-                            };
-                        }
-                    },
-                );
-                // SAFETY: lines are plain bytes.
-                let bytes = unsafe { std::slice::from_raw_parts(quantised.as_ptr().cast(), size_of_val(quantised)) };
-                (MatrixView::new(bytes, FloatFormat::F32, 0, [STRIP, self.inputs], [self.inputs as isize, 1]), 0)
-            }
-        };
-        for block in 0..self.blocks() {
-            // SAFETY: as for this function.
-            unsafe { self.pack_block(simd, &source, [source_strip, block], self.block::<S>(strip, block).0) };
-        }
     }
 
     /// Packs one block of one strip of `source` into `to`.
@@ -149,7 +132,11 @@ pub fn block_panels<S: Simd>(start: *mut Line, format: FloatFormat, lines: usize
 
 struct Place {
     first_line: usize,
-    shape: [usize; 2],
+    /// Its `unpacked` is not set.
+    matrix: Matrix<'static>,
+    /// The weights in a row, and the bytes that they are stored in.
+    width: usize,
+    stored_bytes: usize,
     is_packed: bool,
 }
 
@@ -157,58 +144,84 @@ struct Place {
 pub struct Weights {
     region: Region,
     places: Vec<Place>,
-    formats: Formats,
     /// Kept until every matrix is packed.
     source: Option<Arc<dyn WeightSource>>,
 }
 
 impl Weights {
     /// Copies the vectors, and sets memory aside for the matrices.
-    pub fn new(plan: &Plan, source: Arc<dyn WeightSource>, formats: Formats) -> io::Result<Self> {
+    pub fn new(plan: &Plan, source: Arc<dyn WeightSource>, formats: &Formats) -> io::Result<Self> {
         let region = Region::new(weight_bytes(plan, formats) / size_of::<Line>())?;
         let (mut places, mut front, mut back) = (Vec::new(), 0, region.lines());
-        for (id, weight) in plan.weights().iter().enumerate() {
-            let (view, shape) = (source.view(WeightId(id)), [weight.rows(), weight.columns()]);
-            assert_eq!(view.shape(), shape, "{} has the wrong shape", weight.name);
-            if weight.is_matrix() {
-                places.push(Place { first_line: front, shape, is_packed: false });
-                front += lines(weight, formats);
+        for (id, (weight, &format)) in plan.weights().iter().zip(&formats.weights).enumerate() {
+            let (id, width, mut buffer) = (WeightId(id), weight.columns(), Vec::new());
+            let (element, columns) = source.format(id).row(width);
+            let is_right = source.in_place(id).is_none_or(|view| view.shape() == [weight.rows(), columns]);
+            assert!(is_right, "{} has the wrong shape", weight.name);
+            let first_line = if weight.is_matrix() {
+                front += lines(weight, format);
+                front - lines(weight, format)
             } else {
                 // The vectors go together at the end, so that writing them touches none of the matrices' pages.
-                back -= lines(weight, formats);
-                places.push(Place { first_line: back, shape, is_packed: true });
-                for (index, number) in view.numbers().enumerate() {
+                back -= lines(weight, format);
+                for (index, number) in source.rows(id, 0..1, &mut buffer).numbers().take(width).enumerate() {
                     // SAFETY: the vector's lines hold its numbers.
                     unsafe { region.at(back).cast::<f32>().add(index).write(number) };
                 }
-            }
+                back
+            };
+            let matrix = Matrix::new(region.at(first_line), weight, format, formats.activations);
+            let stored_bytes = columns * element.size();
+            places.push(Place { first_line, matrix, width, stored_bytes, is_packed: !weight.is_matrix() });
         }
-        Ok(Self { region, places, formats, source: Some(source) })
+        Ok(Self { region, places, source: Some(source) })
+    }
+
+    /// Packs the matrices that products cannot read from their source.
+    pub fn pack_unreadable<S: Simd>(&mut self, simd: S, pool: &mut Pool) {
+        let Some(source) = &self.source else { return };
+        let is_unreadable = |&id: &usize| {
+            source.in_place(WeightId(id)).is_none()
+                || source.format(WeightId(id)).coding() != self.places[id].matrix.coding
+        };
+        let chosen = self.waiting().filter(is_unreadable).collect();
+        self.pack(simd, pool, chosen);
     }
 
     /// Packs whole matrices until about one `shares`th of the model is done, or none is left.
     pub fn pack_share<S: Simd>(&mut self, simd: S, pool: &mut Pool, shares: usize) {
+        let (mut lines, share) = (0, self.region.lines() / shares);
+        let has_room = |&id: &usize| {
+            let (Matrix { outputs, inputs, format, .. }, before) = (self.places[id].matrix, lines);
+            lines += outputs * inputs * format.size() / size_of::<Line>();
+            before <= share
+        };
+        let chosen = self.waiting().take_while(has_room).collect();
+        self.pack(simd, pool, chosen);
+    }
+
+    fn waiting(&self) -> impl Iterator<Item = usize> {
+        (0..if self.source.is_some() { self.places.len() } else { 0 }).filter(|&id| !self.places[id].is_packed)
+    }
+
+    fn pack<S: Simd>(&mut self, simd: S, pool: &mut Pool, chosen: Vec<usize>) {
         let Some(source) = self.source.clone() else { return };
-        let (mut chosen, mut pieces, mut bytes) = (Vec::new(), Vec::new(), 0);
-        for (id, &Place { shape: [rows, columns], .. }) in
-            self.places.iter().enumerate().filter(|(_, place)| !place.is_packed)
-        {
-            if shares > 1 && bytes > self.region.lines() * size_of::<Line>() / shares {
-                break;
-            }
-            let row_bytes = columns * self.formats.weights.size();
-            let piece_rows = (PIECE_BYTES / row_bytes + 1).next_multiple_of(STRIP);
-            pieces
-                .extend((0..rows).step_by(piece_rows).map(|first| (WeightId(id), first..rows.min(first + piece_rows))));
-            chosen.push(id);
-            bytes += rows * row_bytes;
+        let mut pieces = Vec::new();
+        for &id in &chosen {
+            let Place { matrix: Matrix { outputs, .. }, stored_bytes, .. } = self.places[id];
+            let rows = (PIECE_BYTES / stored_bytes + 1).next_multiple_of(STRIP);
+            pieces.extend((0..outputs).step_by(rows).map(|first| (WeightId(id), first..outputs.min(first + rows))));
         }
-        pool.run(pieces.len(), &|piece, scratch| {
-            let (id, rows) = pieces[piece].clone();
-            let (matrix, view) = (self.matrix(id), source.view(id));
-            for strip in rows.start / STRIP..rows.end.div_ceil(STRIP) {
-                // SAFETY: pieces are whole strips, and do not overlap.
-                unsafe { matrix.pack_strip(simd, &view, strip, scratch) };
+        pool.run(pieces.len(), &|piece, _| {
+            let ((id, rows), mut recoder) = (pieces[piece].clone(), Recoder::default());
+            let Place { matrix, width, .. } = self.places[id.0];
+            for first in rows.clone().step_by(STRIP) {
+                let strip =
+                    recoder.rows(simd, (&*source, id), (first..rows.end.min(first + STRIP), width), matrix.coding);
+                for block in 0..matrix.blocks {
+                    // SAFETY: pieces are whole strips, and do not overlap.
+                    unsafe { matrix.pack_block(simd, &strip, [0, block], matrix.block::<S>(first / STRIP, block).0) };
+                }
             }
             source.release(id, rows);
         });
@@ -217,24 +230,15 @@ impl Weights {
     }
 
     pub fn matrix(&self, id: WeightId) -> Matrix<'_> {
-        let Place { first_line, shape: [outputs, inputs], is_packed } = self.places[id.0];
-        let Formats { weights, activations, quant, .. } = self.formats;
-        let (format, activations, inputs) =
-            quant.map_or((weights, activations, inputs), |_| (FloatFormat::F32, FloatFormat::F32, words(inputs)));
+        let Place { matrix, is_packed, .. } = self.places[id.0];
         Matrix {
-            start: Shared::new(self.region.at(first_line)),
-            unpacked: self.source.as_ref().filter(|_| !is_packed).map(|source| source.view(id)),
-            scales: quant
-                .map(|_| Shared::new(self.region.at(first_line + outputs.div_ceil(STRIP) * TILE_PANELS * inputs))),
-            format,
-            outputs,
-            inputs,
-            block_inputs: BLOCK_WORDS * line_depth(activations),
+            unpacked: self.source.as_ref().filter(|_| !is_packed).and_then(|source| source.in_place(id)),
+            ..matrix
         }
     }
 
     pub fn vector(&self, id: WeightId) -> &[Line] {
-        let Place { first_line, shape: [_, width], .. } = self.places[id.0];
+        let Place { first_line, width, .. } = self.places[id.0];
         // SAFETY: these lines were set aside for it, and nothing writes them after `new`.
         unsafe { std::slice::from_raw_parts(self.region.at(first_line), width.next_multiple_of(STRIP) / LANES) }
     }

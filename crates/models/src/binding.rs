@@ -4,7 +4,25 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use monojog_ops::{Plan, Weight};
 
-use crate::{Error, Family, OUTPUT_WEIGHT};
+use crate::{Error, Family, OUTPUT_WEIGHT, gguf};
+
+/// How a checkpoint names and arranges its tensors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Naming {
+    /// As transformers does.
+    Transformers,
+    /// As llama.cpp does.
+    Gguf,
+    /// As the plan does.
+    Plan,
+}
+
+impl Naming {
+    /// The output layer's weight, where it is not the embedding table.
+    pub fn output(self) -> &'static str {
+        if self == Self::Gguf { gguf::OUTPUT } else { OUTPUT_WEIGHT }
+    }
+}
 
 /// Where a weight is in a stored tensor.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -17,12 +35,20 @@ pub struct Binding {
     pub offset: usize,
     /// The numbers from one row of the weight to the next, and from one column to the next.
     pub strides: [usize; 2],
+    /// The size of a head, if its outputs are stored with the two of each rotary pair side by side.
+    pub paired_head: Option<usize>,
 }
 
 impl Binding {
     /// A tensor with the weight's own name and shape.
     pub fn as_is(weight: &Weight) -> Self {
-        Self { tensor: weight.name.clone(), shape: weight.shape.clone(), offset: 0, strides: [weight.columns(), 1] }
+        Self {
+            tensor: weight.name.clone(),
+            shape: weight.shape.clone(),
+            offset: 0,
+            strides: [weight.columns(), 1],
+            paired_head: None,
+        }
     }
 
     /// The same, stored as `[inputs, outputs]`.
@@ -39,20 +65,42 @@ impl Binding {
         self.strides[outer] *= count;
         Self { tensor, ..self }
     }
+
+    /// Part `index` of `count` such tensors, joined along their first axis.
+    pub fn stacked(mut self, index: usize, count: usize) -> Self {
+        self.offset = index * self.shape.iter().product::<usize>();
+        self.shape[0] *= count;
+        self
+    }
+
+    /// Where one of the weight's outputs is among those stored.
+    pub fn stored_output(&self, output: usize) -> usize {
+        let Some(size) = self.paired_head else { return output };
+        output / size * size + output % (size / 2) * 2 + output % size / (size / 2)
+    }
 }
 
 /// The binding of each weight of `plan`, checked against the `stored` names and shapes. Every stored tensor must be
 /// used or spare.
-pub fn bind(family: &dyn Family, plan: &Plan, stored: &BTreeMap<&str, &[usize]>) -> Result<Vec<Binding>, Error> {
+pub fn bind(
+    family: &dyn Family,
+    plan: &Plan,
+    naming: Naming,
+    stored: &BTreeMap<&str, &[usize]>,
+) -> Result<Vec<Binding>, Error> {
     let tied = plan.weights().iter().all(|weight| weight.name != OUTPUT_WEIGHT);
     let mut bindings = Vec::new();
     for (index, weight) in plan.weights().iter().enumerate() {
-        let binding = family.binding(weight);
+        let binding = match naming {
+            Naming::Transformers => family.binding(weight),
+            Naming::Gguf => family.gguf_binding(weight),
+            Naming::Plan => Binding::as_is(weight),
+        };
         // The first weight is the embedding table. Of a tied pair, a checkpoint may have kept either name.
         let names = [
             Some(&*binding.tensor),
             binding.tensor.strip_prefix(family.prefix()),
-            (tied && index == 0).then_some(OUTPUT_WEIGHT),
+            (tied && index == 0).then_some(naming.output()),
         ];
         let found = names.into_iter().flatten().find_map(|name| stored.get_key_value(name));
         let (&name, &shape) = found.ok_or_else(|| Error::MissingTensor(binding.tensor.clone()))?;
@@ -61,7 +109,7 @@ pub fn bind(family: &dyn Family, plan: &Plan, stored: &BTreeMap<&str, &[usize]>)
         }
         bindings.push(Binding { tensor: name.into(), ..binding });
     }
-    let used: BTreeSet<&str> = bindings.iter().map(|binding| &*binding.tensor).chain([OUTPUT_WEIGHT]).collect();
+    let used: BTreeSet<&str> = bindings.iter().map(|binding| &*binding.tensor).chain([naming.output()]).collect();
     match stored.keys().find(|name| !used.contains(*name) && !family.is_spare(name)) {
         Some(name) => Err(Error::UnusedTensor((*name).into())),
         None => Ok(bindings),

@@ -31,6 +31,11 @@ impl Config {
         self.fields.get(key).filter(|value| !value.is_null())
     }
 
+    /// Every key and value.
+    pub fn fields(&self) -> &Map<String, Value> {
+        &self.fields
+    }
+
     /// An error about `key`.
     pub fn problem(&self, key: &str, problem: impl Into<String>) -> Error {
         Error::Config { file: self.file, key: format!("{}{key}", self.path), problem: problem.into() }
@@ -62,7 +67,7 @@ impl Config {
 
     /// A number above zero that f32 can hold.
     pub fn positive(&self, key: &str) -> Result<Option<f32>, Error> {
-        self.read(key, "a number above 0", |value| Some(value.as_f64()? as f32).filter(|x| x.is_finite() && *x > 0.0))
+        self.read(key, "a number above 0", positive)
     }
 
     /// A whole number within `range`.
@@ -88,6 +93,13 @@ impl Config {
     /// A number of heads, or the size of one.
     pub fn heads(&self, key: &str) -> Result<Option<usize>, Error> {
         self.whole(key, 1..=MOST_HEADS)
+    }
+
+    /// A list of `count` numbers above zero.
+    pub fn positives(&self, key: &str, count: usize) -> Result<Option<Vec<f32>>, Error> {
+        self.read(key, &format!("a list of {count} numbers above 0"), |value| {
+            value.as_array().filter(|list| list.len() == count)?.iter().map(positive).collect()
+        })
     }
 
     /// One token id or a list of them. Negative ids stand for none.
@@ -133,4 +145,8 @@ impl Config {
         };
         self.get(key).map(checked).transpose()
     }
+}
+
+fn positive(value: &Value) -> Option<f32> {
+    Some(value.as_f64()? as f32).filter(|x| x.is_finite() && *x > 0.0)
 }

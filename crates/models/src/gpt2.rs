@@ -1,11 +1,27 @@
 //! GPT-2: learned positions, LayerNorm, a GELU feed-forward, and biases throughout.
 
 use monojog_ops::{Activation, Bias, Builder, Heads, Plan, Value, Weight};
+use serde_json::json;
 
-use crate::{Binding, Config, Error, Family, Shape, finish_with_logits};
+use crate::{Binding, Config, Error, Family, Shape, finish_with_logits, gguf};
 
 /// Checkpoints store these three as one tensor, `attn.c_attn`.
 const QUERY_KEY_VALUE: [&str; 3] = ["attn.query", "attn.key", "attn.value"];
+
+const GGUF_NAMES: [(&str, &str); 12] = [
+    ("transformer.wte", "token_embd"),
+    ("transformer.wpe", "position_embd"),
+    ("transformer.h", "blk"),
+    ("ln_1", "attn_norm"),
+    (QUERY_KEY_VALUE[0], "attn_qkv"),
+    (QUERY_KEY_VALUE[1], "attn_qkv"),
+    (QUERY_KEY_VALUE[2], "attn_qkv"),
+    ("attn.c_proj", "attn_output"),
+    ("ln_2", "ffn_norm"),
+    ("mlp.c_fc", "ffn_up"),
+    ("mlp.c_proj", "ffn_down"),
+    ("transformer.ln_f", "output_norm"),
+];
 
 struct Gpt2 {
     shape: Shape,
@@ -38,6 +54,13 @@ pub fn read(config: &Config) -> Result<Box<dyn Family>, Error> {
         activation: config.activation("activation_function")?.unwrap_or(Activation::GeluTanh),
         scale_by_head_size: config.flag("scale_attn_weights")?.unwrap_or(true),
         scale_by_layer: config.flag("scale_attn_by_inverse_layer_idx")?.unwrap_or(false),
+    }))
+}
+
+pub fn from_gguf(header: &gguf::Header<'_>) -> Result<serde_json::Value, Error> {
+    Ok(json!({
+        "n_inner": header.required("feed_forward_length", Config::size)?,
+        "layer_norm_epsilon": header.required("attention.layer_norm_epsilon", Config::positive)?,
     }))
 }
 
@@ -85,6 +108,14 @@ impl Family for Gpt2 {
         let binding = if transposed { Binding::transposed(weight) } else { Binding::as_is(weight) };
         match QUERY_KEY_VALUE.iter().position(|part| weight.name.contains(part)) {
             Some(index) => binding.joined(weight.name.replace(QUERY_KEY_VALUE[index], "attn.c_attn"), index, 3),
+            None => binding,
+        }
+    }
+
+    fn gguf_binding(&self, weight: &Weight) -> Binding {
+        let binding = gguf::binding(weight, &GGUF_NAMES);
+        match QUERY_KEY_VALUE.iter().position(|part| weight.name.contains(part)) {
+            Some(index) => binding.stacked(index, 3),
             None => binding,
         }
     }

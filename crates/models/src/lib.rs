@@ -4,35 +4,47 @@
 
 mod binding;
 mod config;
+pub mod gguf;
 mod gpt2;
 mod llama;
 mod rope;
 
-pub use binding::{Binding, bind};
+pub use binding::{Binding, Naming, bind};
 pub use config::Config;
 use monojog_ops::{Bias, Builder, Heads, Plan, Value, Weight, WeightId};
 
 /// The output layer's weight, where it is not the embedding table.
-pub const OUTPUT_WEIGHT: &str = "lm_head.weight";
+const OUTPUT_WEIGHT: &str = "lm_head.weight";
 
-type Reader = fn(&Config) -> Result<Box<dyn Family>, Error>;
+/// The `quant_method` in the config of a model that has been saved quantised.
+pub const QUANT_METHOD: &str = "monojog";
 
-/// By `model_type`.
-const FAMILIES: [(&str, Reader); 2] = [("gpt2", gpt2::read), ("llama", llama::read)];
+/// How to read a family's description.
+struct Readers {
+    model_type: &'static str,
+    config: fn(&Config) -> Result<Box<dyn Family>, Error>,
+    /// Gives the keys of its config that are its own.
+    gguf: fn(&gguf::Header<'_>) -> Result<serde_json::Value, Error>,
+}
+
+const FAMILIES: [Readers; 2] = [
+    Readers { model_type: "gpt2", config: gpt2::read, gguf: gpt2::from_gguf },
+    Readers { model_type: "llama", config: llama::read, gguf: llama::from_gguf },
+];
 
 /// Why a config or a set of tensors is not a model that can run.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "each message says what its variant and fields mean")]
 pub enum Error {
-    #[error("the architecture {0:?} is not supported; these are: {known}", known = FAMILIES.map(|(name, _)| name).join(", "))]
+    #[error("the architecture {0:?} is not supported; these are: {known}", known = FAMILIES.map(|family| family.model_type).join(", "))]
     UnknownArchitecture(String),
     #[error("{file}: {key} {problem}")]
     Config { file: &'static str, key: String, problem: String },
-    #[error("the weights lack {0}, which config.json implies")]
+    #[error("the weights lack {0}, which the config implies")]
     MissingTensor(String),
-    #[error("the weights hold {0:?}, which is no part of the model that config.json describes")]
+    #[error("the weights hold {0:?}, which is no part of the model that the config describes")]
     UnusedTensor(String),
-    #[error("{name} has the shape {stored:?}, but config.json implies {expected:?}")]
+    #[error("{name} has the shape {stored:?}, but the config implies {expected:?}")]
     WrongShape { name: String, stored: Vec<usize>, expected: Vec<usize> },
 }
 
@@ -71,19 +83,26 @@ pub trait Family {
         Binding::as_is(weight)
     }
 
+    /// Where `weight` is in a GGUF file.
+    fn gguf_binding(&self, weight: &Weight) -> Binding;
+
     /// Whether checkpoints may hold this tensor although nothing reads it.
     fn is_spare(&self, tensor: &str) -> bool;
 }
 
 /// The model that a `config.json` describes.
 pub fn family(config: &Config) -> Result<Box<dyn Family>, Error> {
-    let model_type = config.required("model_type", Config::text)?;
-    let known = FAMILIES.iter().find(|(name, _)| *name == model_type);
-    let (_, read) = known.ok_or_else(|| Error::UnknownArchitecture(model_type.into()))?;
-    if config.get("quantization_config").is_some() {
-        return Err(config.problem("quantization_config", "is not supported; use the model's unquantised weights"));
+    let readers = readers(config.required("model_type", Config::text)?)?;
+    if config.get("quantization_config").is_some_and(|quantisation| quantisation["quant_method"] != QUANT_METHOD) {
+        return Err(config
+            .problem("quantization_config", "is not supported; use the model's unquantised weights, or a GGUF file"));
     }
-    read(config)
+    (readers.config)(config)
+}
+
+fn readers(model_type: &str) -> Result<&'static Readers, Error> {
+    let known = FAMILIES.iter().find(|family| family.model_type == model_type);
+    known.ok_or_else(|| Error::UnknownArchitecture(format!("{model_type:.80}")))
 }
 
 /// Ends a plan with the output layer.

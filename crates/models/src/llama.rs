@@ -1,8 +1,24 @@
 //! Llama, and the models that share its layout: RMSNorm, rotary positions, grouped queries, a gated feed-forward.
 
-use monojog_ops::{Activation, Bias, Builder, Heads, Plan, Rope, Value};
+use monojog_ops::{Activation, Bias, Builder, Heads, Plan, Rope, Value, Weight};
+use serde_json::json;
 
-use crate::{Config, Error, Family, Shape, finish_with_logits, rope};
+use crate::{Binding, Config, Error, Family, Shape, finish_with_logits, gguf, rope};
+
+const GGUF_NAMES: [(&str, &str); 12] = [
+    ("model.embed_tokens", "token_embd"),
+    ("model.layers", "blk"),
+    ("input_layernorm", "attn_norm"),
+    ("self_attn.q_proj", "attn_q"),
+    ("self_attn.k_proj", "attn_k"),
+    ("self_attn.v_proj", "attn_v"),
+    ("self_attn.o_proj", "attn_output"),
+    ("post_attention_layernorm", "ffn_norm"),
+    ("mlp.gate_proj", "ffn_gate"),
+    ("mlp.up_proj", "ffn_up"),
+    ("mlp.down_proj", "ffn_down"),
+    ("model.norm", "output_norm"),
+];
 
 struct Llama {
     shape: Shape,
@@ -45,6 +61,18 @@ pub fn read(config: &Config) -> Result<Box<dyn Family>, Error> {
     }))
 }
 
+pub fn from_gguf(header: &gguf::Header<'_>) -> Result<serde_json::Value, Error> {
+    Ok(json!({
+        "intermediate_size": header.required("feed_forward_length", Config::size)?,
+        "num_key_value_heads": header.optional("attention.head_count_kv", Config::heads)?,
+        "head_dim": header.head_size()?,
+        "rms_norm_eps": header.required("attention.layer_norm_rms_epsilon", Config::positive)?,
+        "rope_parameters": header.rope()?,
+        "attention_bias": header.has("blk.0.attn_q.bias"),
+        "mlp_bias": header.has("blk.0.ffn_up.bias"),
+    }))
+}
+
 impl Llama {
     fn block(&self, net: &mut Builder, x: Value) -> Value {
         let Shape { width, inner_width, heads, .. } = self.shape;
@@ -84,7 +112,12 @@ impl Family for Llama {
         "model."
     }
 
+    fn gguf_binding(&self, weight: &Weight) -> Binding {
+        let is_rotated = weight.name.contains("q_proj") || weight.name.contains("k_proj");
+        Binding { paired_head: is_rotated.then_some(self.shape.heads.size), ..gguf::binding(weight, &GGUF_NAMES) }
+    }
+
     fn is_spare(&self, tensor: &str) -> bool {
-        tensor.ends_with("rotary_emb.inv_freq")
+        tensor.ends_with("rotary_emb.inv_freq") || tensor == gguf::ROPE_FACTORS
     }
 }

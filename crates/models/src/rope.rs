@@ -6,6 +6,9 @@ use crate::{Config, Error};
 
 const DEFAULT_THETA: f32 = 10_000.0;
 
+/// A key of our own, for the factor that a GGUF file may divide each pair's frequency by.
+pub const FREQUENCY_FACTORS: &str = "frequency_factors";
+
 pub fn read(config: &Config, head_size: usize, context: usize) -> Result<Rope, Error> {
     if head_size % 2 == 1 {
         return Err(config.problem("head_dim", format!("is {head_size}, but rotary positions need it even")));
@@ -20,8 +23,13 @@ pub fn read(config: &Config, head_size: usize, context: usize) -> Result<Rope, E
         return Err(config.problem("partial_rotary_factor", "must be 1 for this family"));
     }
     let theta = rope.positive("rope_theta")?.or(config.positive("rope_theta")?).unwrap_or(DEFAULT_THETA);
+    let factors = rope.positives(FREQUENCY_FACTORS, head_size / 2)?;
     let scaling = nested.map(|rope| scaling(config, &rope, context)).transpose()?;
-    Ok(Rope::new(head_size, theta, scaling.unwrap_or(RopeScaling::None)))
+    let rope = Rope::new(head_size, theta, scaling.unwrap_or(RopeScaling::None));
+    Ok(match factors {
+        Some(factors) => rope.slowed(&factors),
+        None => rope,
+    })
 }
 
 fn scaling(config: &Config, rope: &Config, context: usize) -> Result<RopeScaling, Error> {

@@ -1,5 +1,7 @@
 //! Everything that can go wrong.
 
+use monojog_ops::Coding;
+
 /// Why a model could not be loaded, or a request not answered. The message names the cause and the way out.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -23,7 +25,10 @@ pub enum Error {
     #[error(transparent)]
     System(#[from] std::io::Error),
     /// A tensor is stored in a type that cannot be computed with.
-    #[error("{name} is stored as {stored}; weights must be F32, F16 or BF16")]
+    #[error(
+        "{name} is stored as {stored}; weights must be F32, F16 or BF16, or in GGUF also {}",
+        Coding::ALL.iter().filter(|coding| !coding.is_rotated()).map(|coding| coding.name()).collect::<Vec<_>>().join(", ")
+    )]
     TensorType {
         /// The tensor.
         name: String,
@@ -32,7 +37,7 @@ pub enum Error {
     },
     /// The model does not fit in the memory that is free.
     #[error(
-        "the model needs at least {} MB of memory, but {} MB are available; choose a smaller model, or free some",
+        "the model needs at least {} MB of memory, but {} MB are available; quantise it, choose a smaller one, or free some",
         needed / 1_000_000, available / 1_000_000
     )]
     OutOfMemory {

@@ -1,6 +1,7 @@
 //! How well a model predicts a text, and how far it is from another.
 
 use std::f64::consts::LN_2;
+use std::ops::ControlFlow;
 
 use serde::Serialize;
 
@@ -45,12 +46,12 @@ struct Sums {
 }
 
 impl Model {
-    /// Scores `text`. `on_progress` is told the tokens done and the total.
+    /// Scores `text`. `on_progress` is told the tokens done and the total, and can stop it.
     pub fn eval(
         &self,
         text: &str,
         options: EvalOptions<'_>,
-        mut on_progress: impl FnMut(usize, usize),
+        mut on_progress: impl FnMut(usize, usize) -> ControlFlow<()>,
     ) -> Result<Evaluation, Error> {
         let (ids, tokenizer, vocabulary) = (self.encode(text)?, self.tokenizer()?, self.info.vocabulary);
         // Each window starts with whatever the tokenizer puts before a text.
@@ -88,7 +89,9 @@ impl Model {
                     let columns = row * vocabulary..(row + 1) * vocabulary;
                     sums.add(&logits[columns.clone()], reference.as_ref().map(|all| &all[columns]), target)?;
                 }
-                on_progress(done - first, ids.len() - first);
+                if on_progress(done - first, ids.len() - first).is_break() {
+                    return Err(Error::Interrupted);
+                }
             }
         }
         if !(sums.loss + sums.kl).is_finite() {

@@ -1,7 +1,7 @@
 //! Runs transformer models on a CPU: fast, with the reference's answers, and with the same bits every time.
 //!
-//! A [`Model`] comes from a Hugging Face id or a folder. It can be shared between threads, and whatever they ask of
-//! it at the same time is computed together.
+//! A [`Model`] comes from a Hugging Face id, a folder or a GGUF file. It can be shared between threads, and whatever
+//! they ask of it at the same time is computed together.
 //!
 //! ```no_run
 //! use monojog::{GenerateOptions, LoadOptions, Message, Model, Prompt};
@@ -31,6 +31,7 @@
 #![forbid(unsafe_code)]
 
 mod bench;
+mod convert;
 mod error;
 mod eval;
 mod explain;
@@ -42,12 +43,13 @@ mod model;
 pub mod report;
 
 pub use bench::{Speed, Workload};
+pub use convert::convert;
 pub use error::Error;
 pub use eval::{EvalOptions, Evaluation};
 pub use explain::{Example, Explanation, NextToken, Walkthrough};
 pub use infer::{FinishReason, GenerateOptions, Piece, Prompt, Reply, Stream};
 pub use inspect::{Array, Grouped, InspectOptions, Inspection, Selection, View};
-pub use load::{Dtype, Info, LoadOptions, cores};
+pub use load::{Dtype, Info, KvCache, LoadOptions, cores};
 pub use model::Model;
 pub use monojog_checkpoint::{Download, HubSettings, OnDownload, write_file};
 pub use monojog_cpu::Ceilings;

@@ -21,8 +21,8 @@ pub struct Model {
     pub(crate) plan: Plan,
     pub(crate) defaults: Defaults,
     pub(crate) tokenizer: Option<Arc<Tokenizer>>,
-    /// Why there is no tokenizer, if the model may have one on the Hub.
-    pub(crate) unfetched_tokenizer: Option<monojog_checkpoint::Error>,
+    /// Says why there is none.
+    pub(crate) no_tokenizer: Box<dyn Fn() -> Error + Send + Sync>,
     /// A broken template fails only the requests that need it.
     pub(crate) template: Option<Result<ChatTemplate, monojog_text::Error>>,
     pub(crate) scheduler: Arc<FairMutex<Scheduler>>,
@@ -183,9 +183,7 @@ impl Model {
     }
 
     pub(crate) fn tokenizer(&self) -> Result<&Tokenizer, Error> {
-        self.tokenizer
-            .as_deref()
-            .ok_or_else(|| self.unfetched_tokenizer.clone().map_or(Error::NoTokenizer, Error::Files))
+        self.tokenizer.as_deref().ok_or_else(&self.no_tokenizer)
     }
 
     fn template(&self) -> Result<&ChatTemplate, Error> {

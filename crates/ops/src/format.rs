@@ -4,7 +4,7 @@ use std::fmt;
 
 use half::{bf16, f16};
 
-use crate::Quant;
+use crate::Coding;
 
 /// How one floating-point number is stored, little-endian.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,15 +65,66 @@ impl fmt::Display for FloatFormat {
     }
 }
 
-/// The formats that a back end computes in. Sums, softmax, norms and the residual stream are always f32.
+/// How a weight is held.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WeightFormat {
+    /// As numbers.
+    Float(FloatFormat),
+    /// As rows of words. Only a matrix can be, and products with it take int8 activations.
+    Coded(Coding),
+}
+
+impl WeightFormat {
+    /// The format and the count of the elements in a row of `width` weights. Words pass as f32.
+    pub const fn row(self, width: usize) -> (FloatFormat, usize) {
+        match self {
+            Self::Float(format) => (format, width),
+            Self::Coded(coding) => (FloatFormat::F32, coding.layout().row_words(width)),
+        }
+    }
+
+    /// Its coding, if it has one.
+    #[inline(always)]
+    pub const fn coding(self) -> Option<Coding> {
+        if let Self::Coded(coding) = self { Some(coding) } else { None }
+    }
+}
+
+impl fmt::Display for WeightFormat {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Float(format) => format.fmt(formatter),
+            Self::Coded(coding) => coding.fmt(formatter),
+        }
+    }
+}
+
+/// How keys and values are cached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CacheFormat {
+    /// As numbers.
+    Float(FloatFormat),
+    /// In eight bits, with a scale for each head of each token. Queries are rounded to eight bits too.
+    Int8,
+}
+
+impl fmt::Display for CacheFormat {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Float(format) => format.fmt(formatter),
+            Self::Int8 => formatter.pad("int8"),
+        }
+    }
+}
+
+/// The formats that a back end computes in. Sums, softmax, norms and the residual stream are always f32.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Formats {
-    /// Of the matrices in memory.
-    pub weights: FloatFormat,
-    /// Of the left operand of each matrix product: `F32`, or `Bf16` when weights and cache are `Bf16` too.
+    /// Of each weight in memory. That of a vector is ignored.
+    pub weights: Vec<WeightFormat>,
+    /// Of the left operand of attention's products, and of those with bf16 weights: `F32`, or `Bf16` when the cache is
+    /// bf16 or int8.
     pub activations: FloatFormat,
     /// Of the cached keys and values.
-    pub cache: FloatFormat,
-    /// Overrides `weights`, and `activations` in linear layers.
-    pub quant: Option<Quant>,
+    pub cache: CacheFormat,
 }

@@ -8,11 +8,13 @@
 pub mod attention;
 mod backend;
 mod builder;
+pub mod coding;
 #[cfg(feature = "conformance")]
 pub mod conformance;
 mod format;
 mod plan;
 mod positions;
+mod precision;
 pub mod quant;
 mod random;
 pub mod reference;
@@ -20,9 +22,10 @@ mod weights;
 
 pub use backend::{Backend, Chunk, Observer, PAGE_TOKENS, PageId};
 pub use builder::{Bias, Builder};
-pub use format::{FloatFormat, Formats};
+pub use coding::Coding;
+pub use format::{CacheFormat, FloatFormat, Formats, WeightFormat};
 pub use plan::{Activation, Heads, Index, Node, NormKind, Op, Plan, Value, Weight, WeightId};
 pub use positions::{Rope, RopeScaling, sinusoid};
-pub use quant::Quant;
+pub use precision::Quant;
 pub use random::{Dropout, RowDropout, random_bits};
 pub use weights::{MatrixView, WeightSource};

@@ -63,6 +63,15 @@ impl Rope {
         Self { frequencies: (0..head_size / 2).map(frequency).collect(), amplitude }
     }
 
+    /// With each pair's frequency divided by its own factor.
+    pub fn slowed(self, factors: &[f32]) -> Self {
+        assert_eq!(factors.len(), self.frequencies.len(), "each pair has a factor");
+        Self {
+            frequencies: self.frequencies.iter().zip(factors).map(|(frequency, factor)| frequency / factor).collect(),
+            ..self
+        }
+    }
+
     /// The numbers in one head.
     pub fn head_size(&self) -> usize {
         2 * self.frequencies.len()

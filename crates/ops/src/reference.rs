@@ -3,31 +3,52 @@
 use std::f64::consts::{PI, SQRT_2};
 
 use crate::attention::LogSumExp;
-use crate::quant::round_trip;
-use crate::{Activation, Heads, Index, NormKind, Op, Plan, Quant, Rope, Value, WeightId, WeightSource, sinusoid};
+use crate::quant::{rotate_back, round_activations, round_to_int8};
+use crate::{Activation, Heads, Index, NormKind, Op, Plan, Rope, Value, Weight, WeightId, WeightSource, sinusoid};
 
 /// `[row][column]`.
 pub type Matrix = Vec<Vec<f64>>;
 
+/// What to round to int8, as a back end does.
+#[derive(Clone, Copy, Default)]
+pub struct InInt8 {
+    /// The input of each linear layer whose weights are coded.
+    pub activations: bool,
+    /// Each head of the queries, keys and values.
+    pub attention: bool,
+}
+
+/// The numbers that a stored weight stands for, with the padding of its coding.
+pub fn stored_matrix(source: &dyn WeightSource, id: WeightId, weight: &Weight) -> Matrix {
+    let mut buffer = Vec::new();
+    let (view, width) = (source.rows(id, 0..weight.rows(), &mut buffer), weight.columns());
+    let row = |row: usize| {
+        let Some(coding) = source.format(id).coding() else {
+            return (0..width).map(|column| view.get(row, column).into()).collect();
+        };
+        let words: Vec<u32> = (0..view.shape()[1]).map(|column| view.word(row, column)).collect();
+        let mut numbers = vec![0.0; width.next_multiple_of(coding.layout().span())];
+        coding.decode(&words, &mut numbers);
+        let numbers: Vec<f64> = numbers.into_iter().map(f64::from).collect();
+        if coding.is_rotated() { rotate_back(&numbers) } else { numbers }
+    };
+    (0..weight.rows()).map(row).collect()
+}
+
 /// The output of `plan` for one whole sequence, a row per token.
 ///
 /// `round` is applied to every weight and every operation's result. The identity gives the exact answer; rounding
-/// to a format gives what a framework does that stores each tensor in it. With `quant`, the operands of linear layers are
-/// quantised too.
+/// to a format gives what a framework does that stores each tensor in it.
 pub fn run(
     plan: &Plan,
     source: &dyn WeightSource,
     tokens: &[u32],
-    quant: Option<Quant>,
+    in_int8: InInt8,
     round: impl Fn(f64) -> f64,
 ) -> Matrix {
-    let mut weights: Vec<Matrix> = Vec::new();
-    for (id, weight) in plan.weights().iter().enumerate() {
-        let numbers: Vec<f64> = source.view(WeightId(id)).numbers().map(|number| round(number.into())).collect();
-        let row =
-            |row: &[f64]| if quant.is_some() && weight.is_matrix() { round_trip(row, false) } else { row.to_vec() };
-        weights.push(numbers.chunks(weight.columns()).map(row).collect());
-    }
+    let mut weights: Vec<Matrix> =
+        plan.weights().iter().enumerate().map(|(id, weight)| stored_matrix(source, WeightId(id), weight)).collect();
+    weights.iter_mut().flatten().flatten().for_each(|number| *number = round(*number));
     let vector = |id: WeightId| weights[id.0][0].as_slice();
     let biased = |row: Vec<f64>, bias: Option<WeightId>| match bias {
         Some(bias) => zip_with(&row, vector(bias), |x, bias| x + bias),
@@ -36,17 +57,28 @@ pub fn run(
 
     let mut values: Vec<Matrix> = Vec::new();
     for node in plan.nodes() {
+        if let (Op::Attention { heads, .. }, true) = (&node.op, in_int8.attention) {
+            for input in node.op.inputs() {
+                values[input.0].iter_mut().for_each(|row| *row = round_to_int8(row, heads.size));
+            }
+        }
         let row_at = |position: usize| {
             let row = |value: Value| values[value.0][position].as_slice();
             match node.op {
-                Op::Embed { table, index: Index::Token } => weights[table.0][tokens[position] as usize].clone(),
-                Op::Embed { table, index: Index::Position } => weights[table.0][position].clone(),
+                Op::Embed { table, index: Index::Token } => {
+                    weights[table.0][tokens[position] as usize][..node.width].to_vec()
+                }
+                Op::Embed { table, index: Index::Position } => weights[table.0][position][..node.width].to_vec(),
                 Op::Sinusoid => (0..node.width).map(|column| sinusoid(position, column, node.width)).collect(),
                 Op::Norm { input, kind, gain, bias, epsilon } => {
                     biased(zip_with(&normalise(row(input), kind, epsilon.into()), vector(gain), |x, g| x * g), bias)
                 }
                 Op::Linear { input, weight, bias } => {
-                    let input = quant.map_or_else(|| row(input).to_vec(), |_| round_trip(row(input), true));
+                    let mut input = row(input).to_vec();
+                    input.resize(weights[weight.0][0].len(), 0.0);
+                    if let Some(coding) = source.format(weight).coding().filter(|_| in_int8.activations) {
+                        input = round_activations(&input, coding);
+                    }
                     biased(weights[weight.0].iter().map(|weights| dot(&input, weights)).collect(), bias)
                 }
                 Op::Activate { input, activation } => row(input).iter().map(|&x| activate(activation, x)).collect(),

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{FloatFormat, WeightId};
+use crate::{FloatFormat, WeightFormat, WeightId};
 
 /// A borrowed matrix of numbers in any format, with any strides.
 #[derive(Clone, Copy, Debug)]
@@ -72,6 +72,11 @@ impl<'a> MatrixView<'a> {
         })
     }
 
+    /// The matrix whose rows, of `columns` numbers each, are `bytes`.
+    pub fn dense(bytes: &'a [u8], format: FloatFormat, columns: usize) -> Self {
+        Self::new(bytes, format, 0, [bytes.len() / format.size() / columns, columns], [columns as isize, 1])
+    }
+
     /// Where a number is, or would be. Those within the shape can be read.
     #[inline(always)]
     pub fn address(&self, row: usize, column: usize) -> *const u8 {
@@ -82,6 +87,12 @@ impl<'a> MatrixView<'a> {
     #[inline]
     pub fn get(&self, row: usize, column: usize) -> f32 {
         self.format.decode(&self.bytes[self.byte(row, column)..])
+    }
+
+    /// One of the words that pass as f32.
+    #[inline]
+    pub fn word(&self, row: usize, column: usize) -> u32 {
+        u32::from_le_bytes(*self.bytes[self.byte(row, column)..].first_chunk().expect("words are four bytes"))
     }
 
     /// All the numbers, row by row.
@@ -99,8 +110,14 @@ impl<'a> MatrixView<'a> {
 
 /// Where the weights of a plan come from.
 pub trait WeightSource: Send + Sync {
-    /// A weight as it is stored, in its plan's shape. A vector is one row.
-    fn view(&self, weight: WeightId) -> MatrixView<'_>;
+    /// How a weight is stored.
+    fn format(&self, weight: WeightId) -> WeightFormat;
+
+    /// A whole weight, if it can be read where it lies. Its rows are as [`WeightFormat::row`] says, and a vector has one.
+    fn in_place(&self, weight: WeightId) -> Option<MatrixView<'_>>;
+
+    /// Some rows of any weight. They are gathered in `buffer` if need be.
+    fn rows<'a>(&'a self, weight: WeightId, rows: Range<usize>, buffer: &'a mut Vec<u32>) -> MatrixView<'a>;
 
     /// Says that `rows` of a weight have been copied, so that their memory can go and the model is never held twice.
     fn release(&self, _weight: WeightId, _rows: Range<usize>) {}

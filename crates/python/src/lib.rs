@@ -22,6 +22,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(attention::forward, module)?)?;
     module.add_function(wrap_pyfunction!(attention::weights, module)?)?;
     module.add_function(wrap_pyfunction!(attention::backward, module)?)?;
+    module.add_function(wrap_pyfunction!(model::convert, module)?)?;
     module.add_class::<model::Inspection>()?;
     module.add_class::<model::Model>()?;
     module.add_class::<model::Reply>()?;

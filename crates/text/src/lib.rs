@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod contain;
+pub mod gguf;
 mod passage;
 mod python_json;
 mod stop;
@@ -23,6 +24,9 @@ pub enum Error {
     /// The tokenizer's file is not one.
     #[error("tokenizer.json is damaged: {0}")]
     TokenizerFile(String),
+    /// A GGUF file's tokenizer cannot be rebuilt.
+    #[error("the GGUF file's tokenizer cannot be used, so it takes token ids only: {0}")]
+    Gguf(String),
     /// The tokenizer failed on some text.
     #[error("the tokenizer cannot encode the text: {0}")]
     Encode(String),

@@ -6,6 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::Deserialize;
 use ureq::config::RedirectAuthHeaders;
 use ureq::http::{Response, StatusCode};
 use ureq::tls::{RootCerts, TlsConfig};
@@ -18,6 +19,7 @@ use crate::{Download, Error};
 /// Tries at a request that keeps failing in a way that may pass.
 pub const ATTEMPTS: u32 = 3;
 const REDIRECTS: usize = 5;
+const LIST_BYTES: u64 = 64 << 20;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -31,6 +33,17 @@ pub struct RemoteFile {
     /// Its name as a blob: for a large file, its SHA-256.
     pub etag: String,
     pub size: u64,
+}
+
+#[derive(Deserialize)]
+struct Listing {
+    sha: String,
+    siblings: Vec<ListedFile>,
+}
+
+#[derive(Deserialize)]
+struct ListedFile {
+    rfilename: String,
 }
 
 pub struct Client {
@@ -60,6 +73,30 @@ impl Client {
         let remote = self.head(revision, file);
         self.first_contact.get_or_init(|| remote.as_ref().map(|_| ()).map_err(Error::clone));
         remote
+    }
+
+    /// The commit of `revision`, and the names of its files.
+    pub fn list(&self, revision: &str) -> Result<(String, Vec<String>), Error> {
+        const WHAT: &str = "the list of files";
+        let (endpoint, encoded) =
+            (self.settings.endpoint.trim_end_matches('/'), utf8_percent_encode(revision, SEGMENT));
+        let mut response =
+            self.send(WHAT, || self.agent().get(format!("{endpoint}/api/models/{}/revision/{encoded}", self.id)))?;
+        if !response.status().is_success() {
+            return Err(self.refusal(&response, revision, WHAT));
+        }
+        let body = response
+            .body_mut()
+            .with_config()
+            .limit(LIST_BYTES)
+            .read_to_vec()
+            .map_err(|error| self.network(WHAT, error))?;
+        match serde_json::from_slice(&body) {
+            Ok(Listing { sha, siblings }) if is_hash(&sha, 40) => {
+                Ok((sha, siblings.into_iter().map(|file| file.rfilename).collect()))
+            }
+            _ => Err(self.network(WHAT, "the server's answer lacks the Hub's commit or file names")),
+        }
     }
 
     /// The file's bytes, and where in the file they start: at `offset`, or at 0 if the server cannot resume.

@@ -11,6 +11,7 @@ mod store;
 use std::path::PathBuf;
 use std::{env, fs};
 
+use crate::location::files_under;
 use crate::repository::is_plain_path;
 use crate::{Error, OnDownload};
 
@@ -57,6 +58,7 @@ impl Default for HubSettings {
 
 pub(crate) struct HubRepository {
     id: String,
+    revision: String,
     folder: PathBuf,
     commit: String,
     #[cfg(feature = "hub")]
@@ -64,29 +66,62 @@ pub(crate) struct HubRepository {
 }
 
 impl HubRepository {
+    /// A model that is known by its config.
     pub fn open(name: &str, settings: &HubSettings) -> Result<Self, Error> {
+        let mut hub = Self::cached(name, settings)?;
+        if hub.commit.is_empty() {
+            hub.commit = hub.resolve()?;
+        }
+        Ok(hub)
+    }
+
+    /// A model that is known by its list of files, and what `choose` makes of that. It is shown those in the cache first.
+    pub fn open_listed<T>(
+        name: &str,
+        settings: &HubSettings,
+        choose: impl Fn(Vec<String>) -> Result<T, Error>,
+    ) -> Result<(Self, T), Error> {
+        #[cfg_attr(not(feature = "hub"), allow(unused_mut))]
+        let mut hub = Self::cached(name, settings)?;
+        if !hub.commit.is_empty()
+            && let Ok(chosen) = choose(files_under(&hub.snapshot(), 2))
+        {
+            return Ok((hub, chosen));
+        }
+        #[cfg(feature = "hub")]
+        if let Some(client) = &hub.client {
+            let (commit, files) = client.list(if hub.commit.is_empty() { &hub.revision } else { &hub.commit })?;
+            let chosen = choose(files)?;
+            if hub.commit.is_empty() {
+                store::write(&hub.reference(), &commit)?;
+                hub.commit = commit;
+            }
+            return Ok((hub, chosen));
+        }
+        Err(hub.offline("that GGUF file"))
+    }
+
+    /// Its commit is empty unless the cache knows it.
+    fn cached(name: &str, settings: &HubSettings) -> Result<Self, Error> {
         let (id, revision) = name.split_once('@').unwrap_or((name, "main"));
         if !is_model_id(id) || !is_plain_path(revision) {
             return Err(Error::UnknownName(name.into()));
         }
-        let folder = settings.cache.join(format!("models--{}", id.replace('/', "--")));
-        let reference = folder.join("refs").join(revision);
-        let known = [revision, fs::read_to_string(&reference).unwrap_or_default().trim()]
-            .into_iter()
-            .find(|commit| is_hash(commit, 40))
-            .map(String::from);
         let mut hub = Self {
             id: id.into(),
-            folder,
+            revision: revision.into(),
+            folder: settings.cache.join(format!("models--{}", id.replace('/', "--"))),
             commit: String::new(),
             #[cfg(feature = "hub")]
             client: (!settings.offline).then(|| client::Client::new(id, settings)),
         };
-        hub.commit = match known {
-            Some(commit) => commit,
-            None => hub.resolve(revision, &reference)?,
-        };
+        let recorded = fs::read_to_string(hub.reference()).unwrap_or_default();
+        hub.commit.extend([revision, recorded.trim()].into_iter().find(|commit| is_hash(commit, 40)));
         Ok(hub)
+    }
+
+    fn reference(&self) -> PathBuf {
+        self.folder.join("refs").join(&self.revision)
     }
 
     pub fn snapshot(&self) -> PathBuf {
@@ -132,15 +167,14 @@ impl HubRepository {
         true
     }
 
-    /// Asks the Hub for the commit of `revision`, and records it at `reference`.
-    #[cfg_attr(not(feature = "hub"), allow(unused_variables))]
-    fn resolve(&self, revision: &str, reference: &std::path::Path) -> Result<String, Error> {
+    /// Asks the Hub for the commit of the revision, and records it.
+    fn resolve(&self) -> Result<String, Error> {
         const ALWAYS_PRESENT: &str = "config.json";
         #[cfg(feature = "hub")]
         if let Some(client) = &self.client {
             let remote =
-                client.look_up(revision, ALWAYS_PRESENT)?.ok_or_else(|| Error::NoSuchModel(self.id.clone()))?;
-            store::write(reference, &remote.commit)?;
+                client.look_up(&self.revision, ALWAYS_PRESENT)?.ok_or_else(|| Error::NoSuchModel(self.id.clone()))?;
+            store::write(&self.reference(), &remote.commit)?;
             return Ok(remote.commit);
         }
         Err(self.offline(ALWAYS_PRESENT))

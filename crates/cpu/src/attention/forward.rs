@@ -14,6 +14,7 @@ use super::products::{BLOCK_KEYS, Keys, Operand, mix_values, multiply_keys, scor
 use super::scores::{Kernel, Query, ScoreRow, Sight, blocks, hull, largest};
 use crate::memory::{Scratch, Shared};
 use crate::pool::Pool;
+use crate::quant::Input;
 use crate::rows::{ROW_LINES, Rows};
 use crate::simd::math::{EXP2_FOR_BF16, EXP2_FOR_F32, exp2};
 use crate::simd::{Line, Simd};
@@ -35,6 +36,11 @@ pub trait Group: Sync {
 
     /// The scratch lines that `block` needs.
     fn packing_lines(&self) -> usize;
+
+    /// The form in which `load` writes queries.
+    fn query_form(&self, kernel: &Kernel) -> Input {
+        Input::Float(kernel.activations)
+    }
 
     /// Copies a query into row `index` of a left operand.
     unsafe fn load<S: Simd>(&self, simd: S, query: &Query<'_>, to: &Rows, index: usize);
@@ -155,7 +161,8 @@ impl<'a, S: Simd, G: Group> Pass<'a, S, G> {
 
     /// The scratch lines that `for_each_tile` needs.
     pub fn working_lines(&self) -> [usize; 3] {
-        let queries = Rows::lines(self.kernel.activations, self.queries.len(), self.kernel.key_size);
+        let (format, width) = self.group.query_form(self.kernel).buffer(self.kernel.key_size);
+        let queries = Rows::lines(format, self.queries.len(), width);
         [queries, self.group.packing_lines(), S::TILE_ROWS * ROW_LINES]
     }
 
@@ -172,7 +179,8 @@ impl<'a, S: Simd, G: Group> Pass<'a, S, G> {
         mut visit: impl FnMut(&Tile<'_>, &mut [Line]),
     ) {
         let (simd, count) = (self.simd, self.queries.len());
-        let left = Rows::blocked(left.as_mut_ptr(), self.kernel.activations, count, self.kernel.key_size);
+        let (format, width) = self.group.query_form(self.kernel).buffer(self.kernel.key_size);
+        let left = Rows::blocked(left.as_mut_ptr(), format, count, width);
         let mut sights = Vec::with_capacity(count);
         // SAFETY: the group vouches for its queries, and its operands hold every key that a tile sees.
         unsafe {
@@ -193,7 +201,7 @@ impl<'a, S: Simd, G: Group> Pass<'a, S, G> {
                         scores,
                     );
                     values.ahead = Operand::NOTHING_AHEAD;
-                    if let Keys::Packed { operand, .. } = &mut right {
+                    if let Keys::Packed { operand, .. } | Keys::Bytes { operand, .. } = &mut right {
                         operand.ahead = Operand::NOTHING_AHEAD;
                     }
                 }

@@ -30,9 +30,11 @@
 //! # Ok::<(), monojog_cpu::attention::Error>(())
 //! ```
 
+mod byte_keys;
 mod forward;
 mod mask;
 pub(crate) mod paged;
+mod paged_group;
 mod partial;
 mod products;
 mod row;

@@ -2,21 +2,20 @@
 //!
 //! The query heads that share a KV head are rows of the same tiles, so they share each read of it.
 
-use std::ops::Range;
+use monojog_ops::{FloatFormat, Heads, PAGE_TOKENS};
 
-use monojog_ops::{FloatFormat, Heads, PAGE_TOKENS, RowDropout};
-
-use super::forward::{Group, forward};
-use super::products::{BLOCK_KEYS, BLOCK_PAGES, Keys, Operand};
-use super::scores::{Kernel, Query};
+use super::forward::forward;
+use super::paged_group::PagedGroup;
+use super::products::{BLOCK_KEYS, cut};
+use super::scores::Kernel;
 use super::weights::write_weights;
 use crate::batch::Sequence;
-use crate::cache::Cache;
+use crate::cache::{Cache, HeadLayout};
 use crate::memory::Scratch;
-use crate::pack::line_depth;
 use crate::pool::Pool;
-use crate::rows::{BLOCK_WORDS, Rows, vectors};
-use crate::simd::{Line, Simd};
+use crate::rotation::padded_lines;
+use crate::rows::Rows;
+use crate::simd::Simd;
 use crate::watch::Watch;
 
 /// The most queries that go through the keys together.
@@ -64,29 +63,45 @@ impl PagedAttention<'_> {
         Kernel { key_size: size, value_size: size, activations, scale, softcap: None, dropout: None }
     }
 
+    /// Each part is one head's tokens in one block, since a block's anchors come from its first keys.
     unsafe fn append<S: Simd>(&self, simd: S, pool: &mut Pool) {
-        let mut pages = Vec::new();
+        let mut parts = Vec::new();
         for sequence @ Sequence { chunk, .. } in self.sequences {
-            pages.extend((chunk.start / PAGE_TOKENS..chunk.end().div_ceil(PAGE_TOKENS)).map(|page| (sequence, page)));
+            for positions in cut(chunk.start..chunk.end(), BLOCK_KEYS) {
+                parts.extend((0..self.heads.kv).map(|kv_head| (sequence, positions.clone(), kv_head)));
+            }
         }
         let tokens: usize = self.sequences.iter().map(|sequence| sequence.rows.len()).sum();
-        let item_pages = if tokens * self.heads.kv < PARALLEL_APPENDS { pages.len() } else { 1 };
+        let item_parts = if tokens * self.heads.kv < PARALLEL_APPENDS { parts.len() } else { 1 };
         let layout = self.cache.layout(self.layer);
-        pool.run(pages.len() / item_pages, &|item, _| {
+        pool.run(parts.len() / item_parts, &|item, scratch| {
+            let [numbers] = scratch.split([padded_lines(self.heads.size)]);
             simd.enter(
                 #[inline(always)]
                 || {
-                    for &(Sequence { chunk, rows }, page) in &pages[item * item_pages..][..item_pages] {
-                        let positions = chunk.start.max(page * PAGE_TOKENS)..chunk.end().min((page + 1) * PAGE_TOKENS);
-                        for kv_head in 0..self.heads.kv {
-                            let head = self.cache.head(chunk.pages[page], self.layer, kv_head);
-                            for position in positions.clone() {
-                                let place = [rows[position - chunk.start], kv_head * self.heads.size];
-                                // SAFETY: a page that new tokens fall in belongs to one chunk, and so to one item.
-                                unsafe {
-                                    layout.append(simd, [&self.key, &self.value], place, head, position % PAGE_TOKENS)
-                                };
-                            }
+                    for (sequence, positions, kv_head) in &parts[item * item_parts..][..item_parts] {
+                        let head = |position: usize| {
+                            self.cache.head(sequence.chunk.pages[position / PAGE_TOKENS], self.layer, *kv_head)
+                        };
+                        let first_head = head(positions.start / BLOCK_KEYS * BLOCK_KEYS);
+                        for position in positions.clone() {
+                            let new = ([&self.key, &self.value], [sequence.row(position), kv_head * self.heads.size]);
+                            // SAFETY: a page that new tokens fall in belongs to one chunk, and each of its heads to one
+                            // item. Anchors are written only with a block's first tokens.
+                            unsafe {
+                                match layout {
+                                    HeadLayout::Float(layout) => {
+                                        layout.append(simd, new, head(position), position % PAGE_TOKENS)
+                                    }
+                                    HeadLayout::Int8(layout) => layout.append(
+                                        simd,
+                                        new,
+                                        [first_head, head(position)],
+                                        position % BLOCK_KEYS,
+                                        numbers,
+                                    ),
+                                }
+                            };
                         }
                     }
                 },
@@ -148,89 +163,6 @@ impl PagedAttention<'_> {
                     observer.see_weights(self.layer, head, position, &weights[..=position]);
                 }
             });
-        }
-    }
-}
-
-/// Queries on one KV head. To the kernel, a query's place is its row and its first column.
-#[derive(Clone, Copy)]
-struct PagedGroup<'a> {
-    attention: &'a PagedAttention<'a>,
-    sequence: &'a Sequence<'a>,
-    kv_head: usize,
-    /// Each query's position, and its head among those that share the KV head.
-    places: &'a [[usize; 2]],
-}
-
-impl Group for PagedGroup<'_> {
-    fn queries(&self) -> Vec<Query<'_>> {
-        let heads = self.attention.heads;
-        let query = |&[position, member]: &[usize; 2]| {
-            let place = [self.sequence.row(position), (self.kv_head * heads.group() + member) * heads.size];
-            Query { place, keys: 0..position + 1, mask: None, dropout: RowDropout::default() }
-        };
-        self.places.iter().map(query).collect()
-    }
-
-    fn most_keys(&self) -> usize {
-        self.sequence.chunk.end()
-    }
-
-    fn packing_lines(&self) -> usize {
-        0
-    }
-
-    #[inline(always)]
-    unsafe fn load<S: Simd>(&self, simd: S, &Query { place: [row, column], .. }: &Query<'_>, to: &Rows, index: usize) {
-        for (offset, count) in vectors(to.width) {
-            // SAFETY: the head lies within its row.
-            unsafe {
-                to.store(simd, index, offset, count, self.attention.query.load(simd, row, column + offset, count))
-            };
-        }
-    }
-
-    /// A page's values are prefetched during its keys' product, and the next block's keys during its values'.
-    unsafe fn block<S: Simd>(&self, _: S, block: usize, _: Range<usize>, _: &mut [Line]) -> (Keys<'_>, Operand) {
-        let (PagedAttention { cache, layer, .. }, chunk) = (self.attention, &self.sequence.chunk);
-        let layout = cache.layout(*layer);
-        let page = |index: usize| {
-            let tokens = chunk.end().saturating_sub(block * BLOCK_KEYS + index * PAGE_TOKENS).min(PAGE_TOKENS);
-            let id = (tokens > 0).then(|| chunk.pages[block * BLOCK_PAGES + index]);
-            (id.map_or(std::ptr::null_mut(), |id| cache.head(id, *layer, self.kv_head)), tokens)
-        };
-        let (own, next): ([_; BLOCK_PAGES], [_; BLOCK_PAGES]) =
-            (std::array::from_fn(page), std::array::from_fn(|index| page(index + BLOCK_PAGES)));
-        let value_bytes =
-            |tokens: usize| tokens.div_ceil(line_depth(layout.format)) * layout.value_panels() * size_of::<Line>();
-        let key_bytes = |tokens: usize| tokens.min(1) * layout.key_lines() * size_of::<Line>();
-        let keys = Operand {
-            pages: own.map(|(head, _)| layout.keys(head)),
-            run: PAGE_TOKENS,
-            ahead: own.map(|(head, tokens)| (layout.values(head).at(0, 0).cast_const().cast(), value_bytes(tokens))),
-        };
-        let ahead = next.map(|(head, tokens)| (head.cast_const().cast(), key_bytes(tokens)));
-        (
-            Keys::Packed { operand: keys, chain: BLOCK_WORDS },
-            Operand { pages: own.map(|(head, _)| layout.values(head)), run: PAGE_TOKENS, ahead },
-        )
-    }
-
-    #[inline(always)]
-    unsafe fn store<S: Simd>(
-        &self,
-        simd: S,
-        &Query { place: [row, column], .. }: &Query<'_>,
-        mixed: &[Line],
-        factor: f32,
-        _: [f32; 2],
-    ) {
-        let (output, factor) = (self.attention.output, simd.splat(factor));
-        for ((offset, count), line) in vectors(self.attention.heads.size).zip(mixed) {
-            // SAFETY: this head of this row belongs to this group. Adding zero gives -0 and 0 the same bits.
-            unsafe {
-                output.store(simd, row, column + offset, count, simd.mul_add(simd.read(line), factor, simd.zero()))
-            };
         }
     }
 }

@@ -4,6 +4,8 @@ use std::ops::Range;
 
 use monojog_ops::{FloatFormat, MatrixView, PAGE_TOKENS};
 
+use super::byte_keys::multiply_byte_keys;
+use crate::cache::ANCHORS;
 use crate::pack::{Panels, line_depth};
 use crate::prefetch::{CacheLevel, Lookahead, prefetch};
 use crate::rows::{BLOCK_WORDS, ROW_LINES, Rows};
@@ -31,7 +33,7 @@ impl Operand {
     pub const NOTHING_AHEAD: [(*const u8, usize); BLOCK_PAGES] = [(std::ptr::null(), 0); BLOCK_PAGES];
 
     #[inline(always)]
-    fn lookahead(&self, page: usize, lines: usize) -> Lookahead {
+    pub fn lookahead(&self, page: usize, lines: usize) -> Lookahead {
         match self.ahead[page] {
             (_, 0) => Lookahead::NONE,
             (start, bytes) => Lookahead::spread(start, bytes, rounds(lines)),
@@ -48,6 +50,8 @@ pub enum Keys<'a> {
     /// Where they are, for so few queries that packing would cost more than it saves. Each row is contiguous, and
     /// [fits](Self::fits_in_place).
     InPlace(MatrixView<'a>),
+    /// In the 8-bit cache, with each query's products with the block's anchors.
+    Bytes { operand: Operand, overlaps: *const [f32; ANCHORS] },
 }
 
 impl Keys<'_> {
@@ -93,6 +97,10 @@ pub unsafe fn multiply_keys<S: Simd>(
         Keys::Packed { operand, chain } => (operand, chain),
         // SAFETY: as for this function.
         Keys::InPlace(view) => return unsafe { multiply_in_place(simd, left, rows, view, keys, scores) },
+        // SAFETY: as for this function.
+        Keys::Bytes { operand, overlaps } => {
+            return unsafe { multiply_byte_keys(simd, (left, rows), (operand, *overlaps), keys, scores) };
+        }
     };
     let (depth, chain_inputs) = (line_depth(right.pages[0].format), chain * line_depth(left.format));
     let scores = scores[..rows.len() * ROW_LINES].as_mut_ptr();

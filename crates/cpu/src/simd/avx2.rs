@@ -172,12 +172,31 @@ impl Simd for Avx2 {
 
         fn integers_to_f32(self, words: Halves) -> Halves { both!(_mm256_cvtepi32_ps, both!(_mm256_castps_si256, words)) }
 
-        fn even_bf16(self, pairs: Halves) -> Halves {
-            both!(_mm256_castsi256_ps, both!(_mm256_slli_epi32::<16>, both!(_mm256_castps_si256, pairs)))
+        fn shift_right(self, words: Halves, bits: usize) -> Halves {
+            both!(_mm256_castsi256_ps, both!(_mm256_srlv_epi32, both!(_mm256_castps_si256, words), [_mm256_set1_epi32(bits as i32); 2]))
         }
 
-        fn odd_bf16(self, pairs: Halves) -> Halves {
-            both!(_mm256_and_ps, pairs, self.splat(f32::from_bits(0xffff_0000)))
+        fn shift_left(self, words: Halves, bits: usize) -> Halves {
+            both!(_mm256_castsi256_ps, both!(_mm256_sllv_epi32, both!(_mm256_castps_si256, words), [_mm256_set1_epi32(bits as i32); 2]))
+        }
+
+        fn and(self, words: Halves, mask: u32) -> Halves { both!(_mm256_and_ps, words, self.splat(f32::from_bits(mask))) }
+        fn or(self, a: Halves, b: Halves) -> Halves { both!(_mm256_or_ps, a, b) }
+
+        fn look_up(self, table: &[u8; 32], bits: usize, codes: Halves) -> Halves {
+            let [low, high] = both!(_mm256_broadcastsi128_si256, transmute::<[u8; 32], [__m128i; 2]>(*table));
+            let codes = both!(_mm256_castps_si256, codes);
+            let mut found = both!(_mm256_shuffle_epi8, [low; 2], codes);
+            if bits > 4 {
+                found = both!(_mm256_blendv_epi8, found, both!(_mm256_shuffle_epi8, [high; 2], codes), both!(_mm256_slli_epi32::<3>, codes));
+            }
+            both!(_mm256_castsi256_ps, found)
+        }
+
+        fn even_f16(self, pairs: Halves) -> Halves {
+            let [low, high] = both!(_mm256_castps_si256, self.and(pairs, 0xffff));
+            let numbers = _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packus_epi32(low, high));
+            both!(_mm256_cvtph_ps, transmute::<__m256i, [__m128i; 2]>(numbers))
         }
     }
 

@@ -175,17 +175,29 @@ impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
 
         fn integers_to_f32(self, words: __m512) -> __m512 { _mm512_cvtepi32_ps(_mm512_castps_si512(words)) }
 
+        fn shift_right(self, words: __m512, bits: usize) -> __m512 {
+            _mm512_castsi512_ps(_mm512_srlv_epi32(_mm512_castps_si512(words), _mm512_set1_epi32(bits as i32)))
+        }
+
+        fn shift_left(self, words: __m512, bits: usize) -> __m512 {
+            _mm512_castsi512_ps(_mm512_sllv_epi32(_mm512_castps_si512(words), _mm512_set1_epi32(bits as i32)))
+        }
+
+        fn and(self, words: __m512, mask: u32) -> __m512 { _mm512_and_ps(words, self.splat(f32::from_bits(mask))) }
+        fn or(self, a: __m512, b: __m512) -> __m512 { _mm512_or_ps(a, b) }
+
+        fn look_up(self, table: &[u8; 32], bits: usize, codes: __m512) -> __m512 {
+            let ([low, high], codes) = (transmute::<[u8; 32], [__m128i; 2]>(*table), _mm512_castps_si512(codes));
+            let found = _mm512_shuffle_epi8(_mm512_broadcast_i32x4(low), codes);
+            let is_high = if bits > 4 { _mm512_test_epi8_mask(codes, _mm512_set1_epi8(16)) } else { 0 };
+            _mm512_castsi512_ps(_mm512_mask_shuffle_epi8(found, is_high, _mm512_broadcast_i32x4(high), codes))
+        }
+
+        fn even_f16(self, pairs: __m512) -> __m512 { _mm512_cvtph_ps(_mm512_cvtepi32_epi16(_mm512_castps_si512(pairs))) }
+
         fn nonzero_bytes(self, bytes: [u8; LANES]) -> u16 {
             let bytes = transmute::<[u8; LANES], __m128i>(bytes);
             _mm_test_epi8_mask(bytes, bytes)
-        }
-
-        fn even_bf16(self, pairs: __m512) -> __m512 {
-            _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_castps_si512(pairs)))
-        }
-
-        fn odd_bf16(self, pairs: __m512) -> __m512 {
-            _mm512_and_ps(pairs, _mm512_set1_ps(f32::from_bits(0xffff_0000)))
         }
 
         fn dot_bf16(self, a: __m512, b: __m512, sum: __m512) -> __m512 {

@@ -19,7 +19,7 @@ pub use {avx2::Avx2, avx512::Avx512};
 pub const LANES: usize = 16;
 
 /// One vector in memory, and one cache line.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C, align(64))]
 pub struct Line(pub [f32; LANES]);
 
@@ -76,11 +76,6 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn narrow_f16(self, first: Self::Vector, second: Self::Vector) -> Self::Vector;
     /// Words that hold `even` rounded to bf16 in their low halves, and `odd` in their high halves.
     fn pair_bf16(self, even: Self::Vector, odd: Self::Vector) -> Self::Vector;
-    /// The low half of each word, as f32.
-    fn even_bf16(self, pairs: Self::Vector) -> Self::Vector;
-    /// The high half of each word, as f32.
-    fn odd_bf16(self, pairs: Self::Vector) -> Self::Vector;
-
     /// The 32 halves of words in `even`, each followed by its partner in `odd`.
     fn interleave_halves(self, even: Self::Vector, odd: Self::Vector) -> [Self::Vector; 2];
 
@@ -90,6 +85,29 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn dot_bytes(self, unsigned: Self::Vector, signed: Self::Vector, sum: Self::Vector) -> Self::Vector;
     /// Words that hold i32, as f32.
     fn integers_to_f32(self, words: Self::Vector) -> Self::Vector;
+
+    /// Each word, moved down by fewer than 32 `bits`.
+    fn shift_right(self, words: Self::Vector, bits: usize) -> Self::Vector;
+    /// Each word, moved up by fewer than 32 `bits`.
+    fn shift_left(self, words: Self::Vector, bits: usize) -> Self::Vector;
+    fn and(self, words: Self::Vector, mask: u32) -> Self::Vector;
+    fn or(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// The entry of `table` for each byte of `codes`, which have 4 or 5 `bits`.
+    fn look_up(self, table: &[u8; 32], bits: usize, codes: Self::Vector) -> Self::Vector;
+    /// The f16 in the low half of each word, as f32.
+    fn even_f16(self, pairs: Self::Vector) -> Self::Vector;
+
+    /// The bf16 in the low half of each word, as f32.
+    #[inline(always)]
+    fn even_bf16(self, pairs: Self::Vector) -> Self::Vector {
+        self.shift_left(pairs, 16)
+    }
+
+    /// The bf16 in the high half of each word, as f32.
+    #[inline(always)]
+    fn odd_bf16(self, pairs: Self::Vector) -> Self::Vector {
+        self.and(pairs, 0xffff_0000)
+    }
 
     /// Bit `i` is set where byte `i` is not zero.
     #[inline(always)]

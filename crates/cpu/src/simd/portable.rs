@@ -200,12 +200,32 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn even_bf16(self, pairs: Lanes) -> Lanes {
-        each(|i| f32::from_bits(pairs[i].to_bits() << 16))
+    fn shift_right(self, words: Lanes, bits: usize) -> Lanes {
+        each(|i| f32::from_bits(words[i].to_bits() >> bits))
     }
 
     #[inline(always)]
-    fn odd_bf16(self, pairs: Lanes) -> Lanes {
-        each(|i| f32::from_bits(pairs[i].to_bits() & 0xffff_0000))
+    fn shift_left(self, words: Lanes, bits: usize) -> Lanes {
+        each(|i| f32::from_bits(words[i].to_bits() << bits))
+    }
+
+    #[inline(always)]
+    fn and(self, words: Lanes, mask: u32) -> Lanes {
+        each(|i| f32::from_bits(words[i].to_bits() & mask))
+    }
+
+    #[inline(always)]
+    fn or(self, a: Lanes, b: Lanes) -> Lanes {
+        each(|i| f32::from_bits(a[i].to_bits() | b[i].to_bits()))
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: &[u8; 32], _: usize, codes: Lanes) -> Lanes {
+        each(|i| f32::from_le_bytes(codes[i].to_le_bytes().map(|code| table[usize::from(code) % 32])))
+    }
+
+    #[inline(always)]
+    fn even_f16(self, pairs: Lanes) -> Lanes {
+        self.widen_f16(pairs.map(|pair| pair.to_bits() as u16))
     }
 }

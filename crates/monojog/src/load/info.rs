@@ -6,7 +6,7 @@ use serde::Serialize;
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Info {
-    /// The id or folder that it was opened by.
+    /// The id, folder or file that it was opened by.
     pub model: String,
     /// The config's `model_type`.
     pub architecture: String,
@@ -32,7 +32,7 @@ pub struct Info {
     pub weight_bytes: usize,
     /// The memory that each token in use takes.
     pub kv_cache_bytes_per_token: usize,
-    /// The number format of the weights in memory.
+    /// The number formats of the matrices in memory, the commonest first.
     pub weight_format: String,
     /// The number format that activations are multiplied in.
     pub activation_format: String,

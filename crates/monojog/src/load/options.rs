@@ -1,56 +1,21 @@
 //! The choices made when a model is loaded.
 
-use std::str::FromStr;
-
 use monojog_checkpoint::HubSettings;
-use monojog_cpu::{Level, MAX_THREADS};
-use monojog_ops::{FloatFormat, Formats, Quant};
+use monojog_cpu::MAX_THREADS;
+use monojog_ops::Quant;
 
 use super::machine;
-use crate::Error;
+use crate::{Dtype, Error, KvCache};
 
-/// The number format of the arithmetic and the KV cache.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Dtype {
-    /// Keeps the stored weights exactly, and caches in their format. bf16 weights are multiplied in bf16 where the
-    /// processor has it; everything else is multiplied in f32.
-    #[default]
-    Auto,
-    /// Keeps the stored weights exactly, and multiplies and caches in f32.
-    F32,
-    /// Rounds the weights to bf16, then as `Auto`.
-    Bf16,
-}
-
-impl FromStr for Dtype {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self, Error> {
-        match name.to_ascii_lowercase().as_str() {
-            "auto" => Ok(Self::Auto),
-            "f32" => Ok(Self::F32),
-            "bf16" => Ok(Self::Bf16),
-            _ => Err(Error::Invalid(format!("dtype is {name:?}, but must be auto, f32 or bf16"))),
-        }
-    }
-}
-
-impl Dtype {
-    pub(crate) fn formats(self, stored: FloatFormat, quant: Option<Quant>, level: Level) -> Formats {
-        let weights = if self == Self::Bf16 { FloatFormat::Bf16 } else { stored };
-        let cache = if self == Self::F32 { FloatFormat::F32 } else { weights };
-        let in_bf16 = cache == FloatFormat::Bf16 && level.has_bf16();
-        Formats { weights, activations: if in_bf16 { FloatFormat::Bf16 } else { FloatFormat::F32 }, cache, quant }
-    }
-}
-
-/// How to load a model. Only `dtype` and `quant` can change its output.
+/// How to load a model. Only `dtype`, `quant` and `kv_cache` can change its output.
 #[derive(Clone)]
 pub struct LoadOptions {
     /// The number format of the arithmetic and the KV cache.
     pub dtype: Dtype,
     /// Quantises the weights while loading, and each linear layer's input. `dtype` then governs attention and the cache.
     pub quant: Option<Quant>,
+    /// The number format of the KV cache.
+    pub kv_cache: KvCache,
     /// By default, the physical cores that the process may use.
     pub threads: Option<usize>,
     /// The most tokens computed in one step; a longer prompt goes in chunks. The default is 512.
@@ -70,6 +35,7 @@ impl Default for LoadOptions {
         Self {
             dtype: Dtype::Auto,
             quant: None,
+            kv_cache: KvCache::Auto,
             threads: None,
             step_tokens: 512,
             cache_memory: None,

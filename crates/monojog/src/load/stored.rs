@@ -1,10 +1,11 @@
 //! A checkpoint's tensors as the weights of a plan.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use monojog_checkpoint::{Tensor, Tensors};
-use monojog_models::{Binding, Family, OUTPUT_WEIGHT, bind};
-use monojog_ops::{FloatFormat, MatrixView, Plan, WeightId, WeightSource};
+use monojog_models::{Binding, Family, Naming, bind};
+use monojog_ops::{FloatFormat, MatrixView, Plan, WeightFormat, WeightId, WeightSource};
 
 use crate::Error;
 
@@ -12,39 +13,50 @@ pub struct StoredWeights {
     pub plan: Plan,
     /// Whether the config ties the output layer to the embeddings although the checkpoint stores a different one.
     pub untied: bool,
-    tensors: Tensors,
-    bindings: Vec<(Binding, FloatFormat)>,
+    /// By weight.
+    pub formats: Vec<WeightFormat>,
+    bindings: Vec<Binding>,
+    tensors: Arc<Tensors>,
 }
 
 impl StoredWeights {
-    pub fn new(family: &dyn Family, tensors: Tensors) -> Result<Self, Error> {
+    pub fn new(family: &dyn Family, naming: Naming, tensors: Arc<Tensors>) -> Result<Self, Error> {
         let mut plan = family.plan(family.shape().tied);
-        let mut bindings = bind(family, &plan, &tensors.shapes())?;
-        let untied = match (tensors.get(OUTPUT_WEIGHT), tensors.get(&bindings[0].tensor)) {
+        let mut bindings = bind(family, &plan, naming, &tensors.shapes())?;
+        let untied = match (tensors.get(naming.output()), tensors.get(&bindings[0].tensor)) {
             (Some(output), Some(table)) => family.shape().tied && !output.equals(table),
             _ => false,
         };
         if untied {
             plan = family.plan(false);
-            bindings = bind(family, &plan, &tensors.shapes())?;
+            bindings = bind(family, &plan, naming, &tensors.shapes())?;
         }
-        let with_format = |binding: Binding| match bound(&tensors, &binding).format() {
-            Ok(format) => Ok((binding, format)),
-            Err(stored) => Err(Error::TensorType { name: binding.tensor, stored }),
+        let format = |binding: &Binding| {
+            let wrong = |stored: &str| Error::TensorType { name: binding.tensor.clone(), stored: stored.into() };
+            match bound(&tensors, binding).format().map_err(wrong)? {
+                WeightFormat::Coded(coding) if binding.strides != [binding.shape[1], 1] => Err(wrong(coding.name())),
+                format => Ok(format),
+            }
         };
-        let bindings = bindings.into_iter().map(with_format).collect::<Result<_, _>>()?;
-        Ok(Self { plan, untied, tensors, bindings })
+        let formats = bindings.iter().map(format).collect::<Result<_, _>>()?;
+        Ok(Self { plan, untied, formats, bindings, tensors })
     }
 
+    /// Maps in the weights that will be read where they lie.
     pub fn read_ahead(&self) {
-        self.bindings.iter().for_each(|(binding, _)| bound(&self.tensors, binding).read_ahead());
+        let in_place = (0..self.bindings.len()).map(WeightId).filter(|&id| self.in_place(id).is_some());
+        in_place.for_each(|id| self.bound(id).1.read_ahead());
     }
 
-    /// The narrowest format that holds every matrix exactly.
-    pub fn format(&self) -> FloatFormat {
-        let matrices = self.plan.weights().iter().zip(&self.bindings).filter(|(weight, _)| weight.is_matrix());
-        let formats = matrices.map(|(_, (_, format))| *format);
-        formats.reduce(|a, b| if a == b { a } else { FloatFormat::F32 }).unwrap_or(FloatFormat::F32)
+    fn bound(&self, id: WeightId) -> (&Binding, &Tensor) {
+        (&self.bindings[id.0], bound(&self.tensors, &self.bindings[id.0]))
+    }
+
+    /// The element format and the shape of a weight's rows, and how many rows of its tensor come before it.
+    fn layout(&self, id: WeightId) -> (FloatFormat, [usize; 2], usize) {
+        let weight = &self.plan.weights()[id.0];
+        let (format, columns) = self.formats[id.0].row(weight.columns());
+        (format, [weight.rows(), columns], self.bindings[id.0].offset / weight.columns())
     }
 }
 
@@ -53,17 +65,51 @@ fn bound<'a>(tensors: &'a Tensors, binding: &Binding) -> &'a Tensor {
 }
 
 impl WeightSource for StoredWeights {
-    fn view(&self, id: WeightId) -> MatrixView<'_> {
-        let ((binding, format), weight) = (&self.bindings[id.0], &self.plan.weights()[id.0]);
-        let (shape, strides) = ([weight.rows(), weight.columns()], binding.strides.map(|stride| stride as isize));
-        MatrixView::new(bound(&self.tensors, binding).bytes(), *format, binding.offset, shape, strides)
+    fn format(&self, id: WeightId) -> WeightFormat {
+        self.formats[id.0]
+    }
+
+    fn in_place(&self, id: WeightId) -> Option<MatrixView<'_>> {
+        let ((binding, tensor), (format, shape, first_row)) = (self.bound(id), self.layout(id));
+        let (origin, strides) = match self.formats[id.0] {
+            WeightFormat::Float(_) => (binding.offset, binding.strides),
+            WeightFormat::Coded(_) => (first_row * shape[1], [shape[1], 1]),
+        };
+        (tensor.is_in_place() && binding.paired_head.is_none())
+            .then(|| MatrixView::new(tensor.bytes(), format, origin, shape, strides.map(|stride| stride as isize)))
+    }
+
+    fn rows<'a>(&'a self, id: WeightId, rows: Range<usize>, buffer: &'a mut Vec<u32>) -> MatrixView<'a> {
+        if let Some(view) = self.in_place(id) {
+            return view.rows(rows);
+        }
+        let ((binding, tensor), (format, [_, columns], first_row)) = (self.bound(id), self.layout(id));
+        let (size, count) = (format.size(), rows.len());
+        let row_words = (columns * size).div_ceil(4);
+        buffer.resize(count * row_words, 0);
+        if self.plan.weights()[id.0].is_matrix() {
+            for (row, words) in rows.zip(buffer.chunks_exact_mut(row_words)) {
+                tensor.read_row(first_row + binding.stored_output(row), words);
+            }
+        } else {
+            for (output, bytes) in bytemuck::cast_slice_mut(buffer).chunks_exact_mut(size).take(columns).enumerate() {
+                bytes.copy_from_slice(
+                    &tensor.bytes()[(binding.offset + binding.stored_output(output)) * size..][..size],
+                );
+            }
+        }
+        MatrixView::new(bytemuck::cast_slice(buffer), format, 0, [count, columns], [(4 * row_words / size) as isize, 1])
     }
 
     fn release(&self, id: WeightId, rows: Range<usize>) {
-        let ((binding, format), columns) = (&self.bindings[id.0], self.plan.weights()[id.0].columns());
+        let ((binding, tensor), (format, [_, columns], first_row)) = (self.bound(id), self.layout(id));
+        if self.formats[id.0].coding().is_some() {
+            return tensor
+                .release((first_row + rows.start) * tensor.row_bytes()..(first_row + rows.end) * tensor.row_bytes());
+        }
         let [row_stride, column_stride] = binding.strides;
         let first = binding.offset + rows.start * row_stride;
         let last = binding.offset + (rows.end - 1) * row_stride + (columns - 1) * column_stride;
-        bound(&self.tensors, binding).release(first * format.size()..(last + 1) * format.size());
+        tensor.release(first * format.size()..(last + 1) * format.size());
     }
 }

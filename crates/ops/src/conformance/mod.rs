@@ -12,7 +12,8 @@ pub use cases::{Case, cases};
 use onlooker::Onlooker;
 pub use random_weights::RandomWeights;
 
-use crate::{Backend, Chunk, FloatFormat, Formats, PAGE_TOKENS, PageId, reference};
+use crate::reference::{self, InInt8};
+use crate::{Backend, CacheFormat, Chunk, FloatFormat, Formats, PAGE_TOKENS, PageId};
 
 /// The pages that a back end under test must have.
 pub const PAGES: usize = 48;
@@ -45,20 +46,25 @@ pub struct Trial<'a> {
 impl<'a> Trial<'a> {
     /// Works out the exact answer, and allows twice the error of storing every tensor in the narrowest format that
     /// the back end keeps activations in.
-    pub fn new(case: &'a Case, formats: Formats) -> Self {
-        let weights = Arc::new(RandomWeights::new(&case.plan, formats.weights));
+    pub fn new(case: &'a Case, formats: &Formats) -> Self {
+        let weights = Arc::new(RandomWeights::new(&case.plan, &formats.weights));
         let mut random = fastrand::Rng::with_seed(7);
         let tokens: Vec<u32> = (0..case.tokens).map(|_| random.u32(..cases::VOCABULARY as u32)).collect();
-        let run =
-            |quant, round: &dyn Fn(f64) -> f64| reference::run(&case.plan, &*weights, &tokens, quant, round).concat();
+        let run = |in_int8, round: &dyn Fn(f64) -> f64| {
+            reference::run(&case.plan, &*weights, &tokens, in_int8, round).concat()
+        };
         let attends = case.plan.attention_heads().next().is_some();
-        let narrowest: FloatFormat = if attends { formats.cache } else { formats.activations };
-        let (mut exact, plain) = (run(None, &|x| x), run(formats.quant, &|x| narrowest.round(x)));
+        let narrowest: FloatFormat = match formats.cache {
+            CacheFormat::Float(format) if attends => format,
+            _ => formats.activations,
+        };
+        let in_int8 = InInt8 { activations: true, attention: formats.cache == CacheFormat::Int8 };
+        let (mut exact, plain) = (run(InInt8::default(), &|x| x), run(in_int8, &|x| narrowest.round(x)));
         let mut allowed_error = 2.0 * relative_error(plain, &exact);
-        if formats.quant.is_some() && case.depth == 1.0 {
+        if formats.weights.iter().any(|format| format.coding().is_some()) && case.depth == 1.0 {
             // One layer is compared on the same quantised operands. All that may differ is the rare number that lies so near
             // halfway between two steps that f32 and f64 round it differently.
-            (exact, allowed_error) = (run(formats.quant, &|x| x), allowed_error * FLIPPED_SHARE);
+            (exact, allowed_error) = (run(in_int8, &|x| x), allowed_error * FLIPPED_SHARE);
         }
         let allowed_error = allowed_error.max(LAST_PLACES * f64::from(f32::EPSILON) * case.depth.sqrt());
         Self { case, weights, tokens, exact, allowed_error }

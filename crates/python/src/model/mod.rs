@@ -2,21 +2,22 @@
 
 mod arguments;
 mod inspection;
+mod loading;
 mod reply;
 
-use std::ffi::CString;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::process;
-use std::sync::Arc;
+
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use arguments::{OwnedPrompt, exception, generate_options, messages, token_ids};
 pub use inspection::Inspection;
-use monojog::{DEFAULT_MODEL, GenerateOptions, InspectOptions, LoadOptions};
+pub use loading::convert;
+use monojog::{DEFAULT_MODEL, EvalOptions, GenerateOptions, InspectOptions};
 use numpy::{IntoPyArray, PyArray2, PyArrayMethods};
 use pyo3::IntoPyObjectExt;
-use pyo3::exceptions::{PyRuntimeError, PyUserWarning, PyValueError};
+use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 pub use reply::{Reply, Stream};
@@ -24,7 +25,8 @@ pub use reply::{Reply, Stream};
 use crate::extract::{extract, integers, whole};
 use crate::signals::Signals;
 
-/// A language model, from a Hugging Face id or a folder. Threads can share one; their requests run together.
+/// A language model, from a Hugging Face id, a folder or a GGUF file. Threads can share one; their requests run
+/// together.
 #[pyclass(module = "monojog", frozen)]
 pub struct Model {
     engine: monojog::Model,
@@ -65,42 +67,32 @@ impl Model {
 #[pymethods]
 impl Model {
     #[new]
-    #[pyo3(signature = (model = DEFAULT_MODEL.into(), *, dtype = "auto", quant = None, threads = None, step_tokens = None, cache_memory = None))]
+    #[pyo3(signature = (model = DEFAULT_MODEL.into(), *, dtype = "auto", quant = None, kv_cache = None, threads = None, step_tokens = None, cache_memory = None))]
+    #[allow(clippy::too_many_arguments, reason = "they are Python's keywords")]
     fn new(
         py: Python<'_>,
         model: PathBuf,
         dtype: &str,
         quant: Option<&str>,
+        kv_cache: Option<&str>,
         threads: Option<&Bound<'_, PyAny>>,
         step_tokens: Option<&Bound<'_, PyAny>>,
         cache_memory: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Self> {
-        let name = model.to_str().ok_or_else(|| PyValueError::new_err("the model's name is not valid Unicode"))?;
-        let (threads, cache_memory) = (whole(threads, "threads")?, whole(cache_memory, "cache_memory")?);
-        let mut options =
-            LoadOptions { dtype: dtype.parse().map_err(exception)?, threads, cache_memory, ..Default::default() };
-        options.quant = quant.map(str::parse).transpose().map_err(PyValueError::new_err)?;
+        let mut options = loading::options(quant, threads)?;
+        options.dtype = dtype.parse().map_err(exception)?;
+        options.kv_cache = kv_cache.map(str::parse).transpose().map_err(exception)?.unwrap_or_default();
         options.step_tokens = whole(step_tokens, "step_tokens")?.unwrap_or(options.step_tokens);
-        let signals = Arc::new(Signals::default());
-        let (watcher, progress) = (Arc::clone(&signals), monojog_cli::download_progress());
-        options.hub.on_download =
-            Some(Arc::new(
-                move |download| if watcher.interrupted() { ControlFlow::Break(()) } else { progress(download) },
-            ));
-
-        let engine = py.detach(|| monojog::Model::load(name, &options));
-        signals.raise()?;
-        let engine = engine.map_err(exception)?;
-        for warning in &engine.info().warnings {
-            PyErr::warn(py, &py.get_type::<PyUserWarning>(), &CString::new(warning.as_str())?, 1)?;
-        }
+        options.cache_memory = whole(cache_memory, "cache_memory")?;
+        let engine = loading::open(py, &model, options, monojog::Model::load)?;
+        loading::warn(py, engine.info())?;
         Ok(Self { engine, process: process::id().into() })
     }
 
     /// Its shape and how it runs here, as `monojog info --json` gives them.
     #[getter]
     fn info<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        py.import("json")?.call_method1("loads", (serde_json::json!(self.engine.info()).to_string(),))
+        to_dict(py, &serde_json::json!(self.engine.info()))
     }
 
     /// The token ids of a raw prompt, or of a conversation put through the chat template.
@@ -206,7 +198,29 @@ impl Model {
         seen.map(Inspection).map_err(exception)
     }
 
+    /// How well it predicts `text`, and how far it is from the model `against`, as `monojog eval --json` gives them.
+    #[pyo3(signature = (text, *, against = None, context = None))]
+    fn eval<'py>(
+        &self,
+        py: Python<'py>,
+        text: &str,
+        against: Option<&Self>,
+        context: Option<&Bound<'py, PyAny>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let options =
+            EvalOptions { context: whole(context, "context")?, against: against.map(Self::engine).transpose()? };
+        let (engine, signals) = (self.engine()?, Signals::default());
+        let proceed = |_, _| if signals.interrupted() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) };
+        let found = py.detach(|| engine.eval(text, options, proceed));
+        signals.raise()?;
+        to_dict(py, &serde_json::json!(found.map_err(exception)?))
+    }
+
     fn __repr__(&self) -> String {
         format!("Model({:?})", self.engine.info().model)
     }
+}
+
+fn to_dict<'py>(py: Python<'py>, fields: &serde_json::Value) -> PyResult<Bound<'py, PyAny>> {
+    py.import("json")?.call_method1("loads", (fields.to_string(),))
 }

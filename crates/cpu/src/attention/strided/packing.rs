@@ -5,7 +5,7 @@ use std::ops::Range;
 use monojog_ops::{FloatFormat, MatrixView, PAGE_TOKENS};
 
 use crate::attention::products::{BLOCK_KEYS, Keys, Operand, PAIR_KEYS};
-use crate::cache::HeadLayout;
+use crate::cache::FloatLayout;
 use crate::pack::{Panels, line_depth, pack_panel, pack_rows};
 use crate::prefetch::{CacheLevel, prefetch};
 use crate::rows::BLOCK_WORDS;
@@ -24,7 +24,7 @@ pub struct BlockRows<'a> {
     rows: MatrixView<'a>,
     /// The first row that is wanted, at a whole pair.
     first: usize,
-    layout: HeadLayout,
+    layout: FloatLayout,
 }
 
 impl<'a> BlockRows<'a> {
@@ -35,7 +35,7 @@ impl<'a> BlockRows<'a> {
 
     pub fn new(all: &MatrixView<'a>, block: usize, keys: &Range<usize>, format: FloatFormat) -> Self {
         let rows = all.rows(block * BLOCK_KEYS..block * BLOCK_KEYS + keys.end);
-        Self { rows, first: keys.start, layout: HeadLayout { format, size: all.shape()[1] } }
+        Self { rows, first: keys.start, layout: FloatLayout { format, size: all.shape()[1] } }
     }
 
     /// As the scores of `queries` queries need them.
@@ -67,7 +67,7 @@ impl<'a> BlockRows<'a> {
         if let Some(operand) = self.as_values_in_place().filter(|_| queries <= QUERIES_FOR_VALUES_IN_PLACE) {
             return operand;
         }
-        let (HeadLayout { format, size }, keys) = (self.layout, self.rows.shape()[0]);
+        let (FloatLayout { format, size }, keys) = (self.layout, self.rows.shape()[0]);
         let panels = Panels::interleaved(to[..Self::lines(format, size)].as_mut_ptr(), format, size.div_ceil(LANES));
         simd.enter(
             #[inline(always)]
@@ -91,7 +91,7 @@ impl<'a> BlockRows<'a> {
 
     /// The rows where they are, if they already have the layout of values.
     fn as_values_in_place(&self) -> Option<Operand> {
-        let ([row_stride, column_stride], HeadLayout { format, size }) = (self.rows.strides(), self.layout);
+        let ([row_stride, column_stride], FloatLayout { format, size }) = (self.rows.strides(), self.layout);
         let stride = usize::try_from(row_stride).ok()?;
         let fits = [format, self.rows.format()] == [FloatFormat::F32; 2]
             && column_stride == 1

@@ -1,34 +1,21 @@
-//! The KV cache, stored as the right operands of attention's two products.
+//! A KV head's part of a page, as numbers: its keys, then its values.
 //!
-//! A page is `[layer][KV head]`, and each head is its keys, then its values. The keys are four panels of 16 tokens,
-//! with the head's numbers as inputs. The values are panels of 16 numbers, with the tokens as inputs.
+//! The keys are four panels of 16 tokens, with the head's numbers as inputs. The values are panels of 16 numbers, with
+//! the tokens as inputs.
 
-use std::io;
+use monojog_ops::{FloatFormat, PAGE_TOKENS};
 
-use monojog_ops::{FloatFormat, Heads, PAGE_TOKENS, PageId, Plan};
-
-use crate::memory::Region;
 use crate::pack::{Panels, line_depth, pack_line, unpack};
 use crate::rows::{Rows, vectors};
 use crate::simd::{LANES, Line, Simd};
 
-/// The memory that one page of the KV cache of `plan` takes in `format`.
-pub fn page_bytes(plan: &Plan, format: FloatFormat) -> usize {
-    plan.attention_heads().map(|heads| layer_lines(heads, format)).sum::<usize>() * size_of::<Line>()
-}
-
-fn layer_lines(heads: Heads, format: FloatFormat) -> usize {
-    heads.kv * HeadLayout { format, size: heads.size }.lines()
-}
-
-/// One KV head's part of a page.
 #[derive(Clone, Copy)]
-pub struct HeadLayout {
+pub struct FloatLayout {
     pub format: FloatFormat,
     pub size: usize,
 }
 
-impl HeadLayout {
+impl FloatLayout {
     #[inline(always)]
     pub fn key_lines(&self) -> usize {
         self.size.div_ceil(line_depth(self.format)) * (PAGE_TOKENS / LANES)
@@ -66,8 +53,7 @@ impl HeadLayout {
     pub unsafe fn append<S: Simd>(
         &self,
         simd: S,
-        [key, value]: [&Rows; 2],
-        [row, column]: [usize; 2],
+        ([key, value], [row, column]): ([&Rows; 2], [usize; 2]),
         head: *mut Line,
         slot: usize,
     ) {
@@ -108,44 +94,5 @@ impl HeadLayout {
             FloatFormat::F16 => simd.min(simd.splat(largest), simd.max(simd.splat(-largest), numbers)),
             FloatFormat::F32 | FloatFormat::Bf16 => numbers,
         }
-    }
-}
-
-/// Address space for every page. A page takes memory from when it is first written.
-pub struct Cache {
-    region: Region,
-    pages: usize,
-    page_lines: usize,
-    /// Each layer's first line in a page, and its heads' layout.
-    layers: Vec<(usize, HeadLayout)>,
-}
-
-impl Cache {
-    pub fn new(plan: &Plan, format: FloatFormat, pages: usize) -> io::Result<Self> {
-        let (mut layers, mut page_lines) = (Vec::new(), 0);
-        for heads in plan.attention_heads() {
-            layers.push((page_lines, HeadLayout { format, size: heads.size }));
-            page_lines += layer_lines(heads, format);
-        }
-        Ok(Self { region: Region::new(pages.saturating_mul(page_lines))?, pages, page_lines, layers })
-    }
-
-    pub fn layout(&self, layer: usize) -> HeadLayout {
-        self.layers[layer].1
-    }
-
-    pub fn head(&self, page: PageId, layer: usize, head: usize) -> *mut Line {
-        let (first, layout) = self.layers[layer];
-        self.page(page).wrapping_add(first + head * layout.lines())
-    }
-
-    pub fn copy_page(&mut self, from: PageId, to: PageId) {
-        // SAFETY: both are whole pages, and `&mut self` keeps other users out.
-        unsafe { self.page(to).copy_from(self.page(from), self.page_lines) };
-    }
-
-    fn page(&self, page: PageId) -> *mut Line {
-        assert!(page < self.pages, "page {page} is past the end of the cache");
-        self.region.at(page * self.page_lines)
     }
 }

@@ -1,0 +1,206 @@
+//! A KV head's part of a page, in eight bits.
+//!
+//! Keys are rotated and quantised like rows of weights. Before that, each gives up what it shares with the *anchors* of
+//! its block of keys: unit vectors that span the block's first keys. That part is kept in f32. So a huge constant in some
+//! channels costs no precision, even where rotary positions turn it from one channel of a pair to the other.
+//!
+//! Values have a scale for each token, and four tokens to a word. They are widened before they are mixed.
+
+use std::slice;
+
+use monojog_ops::quant::LARGEST;
+use monojog_ops::{FloatFormat, PAGE_TOKENS};
+
+use crate::pack::{Panels, line_depth, pack_line};
+use crate::prefetch::{CacheLevel, Lookahead};
+use crate::quant::SMALLEST;
+use crate::recode::{largest_magnitude, unsigned_bytes};
+use crate::rotation::{SHORT_VECTORS, padded_lines, rotate_row};
+use crate::rows::{Rows, vectors};
+use crate::simd::{LANES, Line, Simd};
+
+/// A block's anchors, which its first page holds.
+pub const ANCHORS: usize = 2;
+
+/// The lines that hold a number for each token of a page.
+pub const PAGE_PANELS: usize = PAGE_TOKENS / LANES;
+
+/// The parts come in this order: keys, their terms, the values' scales, values, anchors.
+#[derive(Clone, Copy)]
+pub struct ByteLayout {
+    pub size: usize,
+}
+
+impl ByteLayout {
+    /// The lines in each panel of keys.
+    #[inline(always)]
+    pub fn key_words(&self) -> usize {
+        padded_lines(self.size) * LANES / 4
+    }
+
+    #[inline(always)]
+    pub fn value_panels(&self) -> usize {
+        self.size.div_ceil(LANES)
+    }
+
+    /// With their terms.
+    #[inline(always)]
+    pub fn key_lines(&self) -> usize {
+        (self.key_words() + 1 + ANCHORS) * PAGE_PANELS
+    }
+
+    /// With their scales.
+    #[inline(always)]
+    pub fn value_lines(&self, tokens: usize) -> usize {
+        PAGE_PANELS + tokens.div_ceil(4) * self.value_panels()
+    }
+
+    pub fn lines(&self) -> usize {
+        self.key_lines() + self.value_lines(PAGE_TOKENS) + ANCHORS * self.value_panels()
+    }
+
+    /// After its words, each panel has the keys' terms: their scales, then their lengths along each anchor.
+    #[inline(always)]
+    pub fn keys(&self, head: *mut Line) -> Panels {
+        Panels::interleaved(head, FloatFormat::F32, PAGE_PANELS)
+    }
+
+    #[inline(always)]
+    pub fn value_scales(&self, head: *mut Line) -> *mut Line {
+        head.wrapping_add(self.key_lines())
+    }
+
+    #[inline(always)]
+    fn values(&self, head: *mut Line) -> Panels {
+        Panels::interleaved(self.value_scales(head).wrapping_add(PAGE_PANELS), FloatFormat::F32, self.value_panels())
+    }
+
+    #[inline(always)]
+    pub fn anchor(&self, head: *mut Line, index: usize) -> *mut Line {
+        head.wrapping_add(self.key_lines() + self.value_lines(PAGE_TOKENS) + index * self.value_panels())
+    }
+
+    /// Writes the key and value of the token at `place` in its block, from `column` of `row` on, into `head`. The block
+    /// starts at `first_head`, and `numbers` is a padded row of scratch.
+    ///
+    /// # Safety
+    /// The numbers must exist, and no other thread may be using either head.
+    #[inline(always)]
+    pub unsafe fn append<S: Simd>(
+        &self,
+        simd: S,
+        ([key, value], [row, column]): ([&Rows; 2], [usize; 2]),
+        [first_head, head]: [*mut Line; 2],
+        place: usize,
+        numbers: &mut [Line],
+    ) {
+        let (slot, keys, panels) = (place % PAGE_TOKENS, self.keys(head), self.value_panels());
+        let term = |index: usize| keys.number(slot, self.key_words() + index).cast::<f32>();
+        // SAFETY: the caller vouches for the numbers, and the slot's places lie within the head.
+        unsafe {
+            self.load(simd, key, [row, column], numbers);
+            for index in 0..ANCHORS {
+                let anchor = self.anchor(first_head, index);
+                if index >= place {
+                    let anchor = slice::from_raw_parts_mut(anchor, panels);
+                    if index == place { set_direction(simd, numbers, anchor) } else { anchor.fill(Line::default()) }
+                }
+                let anchor = slice::from_raw_parts(anchor, panels);
+                let length = dot(simd, numbers, anchor);
+                *term(1 + index) = length;
+                for (line, along) in numbers.iter_mut().zip(anchor) {
+                    *line = simd.line(simd.mul_add(simd.read(along), simd.splat(-length), simd.read(line)));
+                }
+            }
+            rotate_row::<S, false>(simd, numbers);
+            let largest = largest_magnitude(simd, numbers);
+            *term(0) = largest / LARGEST;
+            for (line, numbers) in numbers.as_chunks::<SHORT_VECTORS>().0.iter().enumerate() {
+                for (lane, word) in unsigned_bytes(simd, numbers, LARGEST / largest).0.into_iter().enumerate() {
+                    keys.number(slot, line * LANES + lane).cast::<f32>().write(word);
+                }
+            }
+
+            self.load(simd, value, [row, column], numbers);
+            let (largest, shift) = (largest_magnitude(simd, numbers), 8 * (slot % 4));
+            *self.value_scales(head).cast::<f32>().add(slot) = largest / LARGEST;
+            for (panel, numbers) in numbers[..panels].iter().enumerate() {
+                let (line, zero) = (self.values(head).at(panel, slot / 4), simd.zero());
+                let bytes = simd.pack_bytes([
+                    simd.round(simd.mul(simd.read(numbers), simd.splat(LARGEST / largest))),
+                    zero,
+                    zero,
+                    zero,
+                ]);
+                simd.store(line, simd.or(simd.and(simd.load(line), !(0xff << shift)), simd.shift_left(bytes, shift)));
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(&self, simd: S, from: &Rows, [row, column]: [usize; 2], to: &mut [Line]) {
+        to[self.value_panels()..].fill(Line::default());
+        for ((offset, count), line) in vectors(self.size).zip(to) {
+            // SAFETY: as for `append`.
+            *line = simd.line(unsafe { from.load(simd, row, column + offset, count) });
+        }
+    }
+
+    /// Writes the values of the first `tokens` tokens of `head` to `to`, with zeros up to a multiple of four tokens.
+    /// Meanwhile it prefetches the head's keys.
+    ///
+    /// # Safety
+    /// The tokens must have been appended, and `to` must have room for a page.
+    #[inline(always)]
+    pub unsafe fn widen_values<S: Simd>(&self, simd: S, head: *mut Line, tokens: usize, to: Panels) {
+        // A byte at the top of a word is its number times 2²⁴.
+        const TOP_BYTE: f32 = 1.0 / (1 << 24) as f32;
+        let (values, depth) = (self.values(head), line_depth(to.format));
+        let mut keys = Lookahead::spread(head, self.key_lines() * size_of::<Line>(), tokens.div_ceil(4));
+        // SAFETY: the caller vouches for the tokens and for `to`.
+        unsafe {
+            for first in (0..tokens).step_by(LANES) {
+                let scales = simd.mul(simd.load(self.value_scales(head).add(first / LANES)), simd.splat(TOP_BYTE));
+                let scales = simd.line(simd.keep_first(tokens - first, scales, simd.zero()));
+                for (token, scales) in (first..tokens).step_by(4).zip(scales.0.as_chunks::<4>().0) {
+                    keys.round(CacheLevel::First);
+                    for panel in 0..self.value_panels() {
+                        let (bytes, mut four) = (simd.load(values.at(panel, token / 4)), [simd.zero(); 4]);
+                        for (index, numbers) in four.iter_mut().enumerate() {
+                            let top = simd.and(simd.shift_left(bytes, 24 - 8 * index), 0xff << 24);
+                            *numbers = simd.mul(simd.integers_to_f32(top), simd.splat(scales[index]));
+                        }
+                        let to = to.from(panel, token / depth);
+                        if to.format == FloatFormat::F32 {
+                            for (line, numbers) in four.into_iter().enumerate() {
+                                simd.store(to.at(0, line), numbers);
+                            }
+                        } else {
+                            simd.store(to.at(0, 0), pack_line(simd, FloatFormat::Bf16, four[0], four[1]));
+                            simd.store(to.at(0, 1), pack_line(simd, FloatFormat::Bf16, four[2], four[3]));
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn dot<S: Simd>(simd: S, left: &[Line], right: &[Line]) -> f32 {
+    let mut sum = simd.zero();
+    for (left, right) in left.iter().zip(right) {
+        sum = simd.mul_add(simd.read(left), simd.read(right), sum);
+    }
+    simd.sum_lanes(sum)
+}
+
+/// The unit vector along `numbers`, or zeros if they have no direction.
+#[inline(always)]
+fn set_direction<S: Simd>(simd: S, numbers: &[Line], direction: &mut [Line]) {
+    let square = dot(simd, numbers, numbers);
+    let factor = simd.splat(if square > SMALLEST { square.sqrt().recip() } else { 0.0 });
+    for (line, numbers) in direction.iter_mut().zip(numbers) {
+        *line = simd.line(simd.mul(simd.read(numbers), factor));
+    }
+}

@@ -1,0 +1,248 @@
+//! Changing the format of rows of weights.
+//!
+//! Every step rounds alike on every instruction set, so a quantised model has the same bytes wherever it is made.
+
+use std::io;
+use std::ops::Range;
+use std::sync::{Mutex, PoisonError};
+
+use monojog_ops::coding::{ByCoding, Layout, ROTATED_ZERO, RUN};
+use monojog_ops::quant::{LARGEST, SHORT_GROUP};
+use monojog_ops::{Coding, FloatFormat, MatrixView, Weight, WeightFormat, WeightId, WeightSource};
+
+use crate::level::{Level, with_simd};
+use crate::pack::load_run;
+use crate::pool::Pool;
+use crate::quant::magnitudes;
+use crate::rotation::{SHORT_VECTORS, padded_lines, rotate_row};
+use crate::simd::{LANES, Line, Simd};
+use crate::weights::STRIP;
+
+/// The code nearest to a number is looked up by its place among this many, which are evenly spread over the bytes.
+const PLACES: usize = 1024;
+const PLACES_PER_BYTE: usize = PLACES / 256;
+
+/// What a thread reuses from one strip of rows to the next.
+#[derive(Default)]
+pub struct Recoder {
+    stored: Vec<u32>,
+    decoded: Vec<f32>,
+    encoded: Vec<u32>,
+    row: Vec<Line>,
+    codes: Vec<u8>,
+}
+
+impl Recoder {
+    /// `rows` of a weight `width` wide: in the coding `to`, which is rotated or the stored one, or else as numbers.
+    pub fn rows<'a, S: Simd>(
+        &'a mut self,
+        simd: S,
+        (source, id): (&'a dyn WeightSource, WeightId),
+        (rows, width): (Range<usize>, usize),
+        to: Option<Coding>,
+    ) -> MatrixView<'a> {
+        let (from, count) = (source.format(id).coding(), rows.len());
+        let mut view = source.rows(id, rows, &mut self.stored);
+        if from == to {
+            return view;
+        }
+        if let Some(coding) = from {
+            self.decoded.clear();
+            for row in 0..count {
+                self.encoded.clear();
+                self.encoded.extend((0..view.shape()[1]).map(|column| view.word(row, column)));
+                decode(simd, coding, &self.encoded, width, &mut self.row);
+                self.decoded.extend(&bytemuck::cast_slice(&self.row)[..width]);
+            }
+            view = MatrixView::dense(bytemuck::cast_slice(&self.decoded), FloatFormat::F32, width);
+        }
+        let Some(coding) = to else { return view };
+        assert!(coding.is_rotated(), "nothing is quantised to {coding}");
+        let row_words = coding.layout().row_words(width);
+        self.encoded.resize(count * row_words, 0);
+        self.row.resize(padded_lines(width), Line::default());
+        self.codes.resize(self.row.len() * LANES, 0);
+        coding.dispatch(Encode { simd, view, row: &mut self.row, codes: &mut self.codes, words: &mut self.encoded });
+        MatrixView::dense(bytemuck::cast_slice(&self.encoded), FloatFormat::F32, row_words)
+    }
+}
+
+/// Fills `row` with the `width` weights that `words` stand for, and their padding.
+pub fn decode<S: Simd>(simd: S, coding: Coding, words: &[u32], width: usize, row: &mut Vec<Line>) {
+    row.resize(width.next_multiple_of(coding.layout().span()) / LANES, Line::default());
+    coding.decode(words, bytemuck::cast_slice_mut(row));
+    if coding.is_rotated() {
+        simd.enter(
+            #[inline(always)]
+            || rotate_row::<S, true>(simd, row),
+        );
+    }
+}
+
+/// The largest magnitude in `row`, or NaN if it holds one.
+#[inline(always)]
+pub fn largest_magnitude<S: Simd>(simd: S, row: &[Line]) -> f32 {
+    let (mut largest, mut poison) = (simd.zero(), simd.zero());
+    for line in row {
+        largest = magnitudes(simd, [largest, simd.read(line)]);
+        poison = simd.add(poison, simd.mul(simd.read(line), simd.zero()));
+    }
+    simd.max_lanes(largest) + simd.sum_lanes(poison)
+}
+
+/// The line of unsigned bytes that holds 64 rotated `numbers` times `factor`.
+#[inline(always)]
+pub fn unsigned_bytes<S: Simd>(simd: S, numbers: &[Line; SHORT_VECTORS], factor: f32) -> Line {
+    let mut vectors = [simd.zero(); SHORT_VECTORS];
+    for (vector, line) in vectors.iter_mut().zip(numbers) {
+        *vector = simd.add(simd.round(simd.mul(simd.read(line), simd.splat(factor))), simd.splat(ROTATED_ZERO.into()));
+    }
+    simd.line(simd.pack_bytes(vectors))
+}
+
+/// The standard deviation of normal numbers with the ratio of fourth to second moment that `row` has. Where some groups
+/// are far larger than the others, this is theirs, so they are not clipped.
+#[inline(always)]
+fn spread<S: Simd>(simd: S, row: &[Line], largest: f32) -> f32 {
+    let (mut second, mut fourth) = (simd.zero(), simd.zero());
+    for line in row {
+        let unit = simd.mul(simd.read(line), simd.splat(largest.recip()));
+        let square = simd.mul(unit, unit);
+        (second, fourth) = (simd.add(second, square), simd.add(fourth, simd.mul(square, square)));
+    }
+    let (second, fourth): (f32, f32) = (simd.line(second).0.iter().sum(), simd.line(fourth).0.iter().sum());
+    largest * if fourth > 0.0 { (fourth / (3.0 * second)).sqrt() } else { 1.0 }
+}
+
+/// The standard deviations that a byte of ±127 stands for, where normal numbers lose least.
+const fn reach(bits: usize) -> f32 {
+    match bits {
+        4 => 2.733,
+        5 => 3.264,
+        _ => 3.305,
+    }
+}
+
+const fn nearest_codes(layout: Layout) -> [u8; PLACES] {
+    let (mut codes, mut place, mut code) = ([0; PLACES], 0, 0);
+    while place < PLACES {
+        if code < u8::MAX >> (8 - layout.bits)
+            && 2 * place > PLACES_PER_BYTE * (layout.level(code) as usize + layout.level(code + 1) as usize)
+        {
+            code += 1;
+        }
+        codes[place] = code;
+        place += 1;
+    }
+    codes
+}
+
+struct Encode<'a, S> {
+    simd: S,
+    view: MatrixView<'a>,
+    row: &'a mut [Line],
+    codes: &'a mut [u8],
+    words: &'a mut [u32],
+}
+
+impl<S: Simd> ByCoding for Encode<'_, S> {
+    type Output = ();
+
+    fn run<const CODING: usize>(self) {
+        let Self { simd, view, row, codes, words } = self;
+        if const { Coding::ALL[CODING].is_rotated() } {
+            simd.enter(
+                #[inline(always)]
+                || {
+                    let layout = const { Coding::ALL[CODING].layout() };
+                    for (index, words) in words.chunks_exact_mut(layout.row_words(view.shape()[1])).enumerate() {
+                        for (vector, line) in row.iter_mut().enumerate() {
+                            *line = simd.line(load_run(simd, &view, index, vector * LANES));
+                        }
+                        rotate_row::<S, false>(simd, row);
+                        let (scale, words) = words.split_last_mut().expect("a row ends with its scale");
+                        let mut range = largest_magnitude(simd, row);
+                        if layout.bits == 8 {
+                            for (words, numbers) in words.as_chunks_mut::<LANES>().0.iter_mut().zip(row.as_chunks().0) {
+                                *words = unsigned_bytes(simd, numbers, LARGEST / range).0.map(f32::to_bits);
+                            }
+                        } else {
+                            range = reach(layout.bits) * spread(simd, row, range);
+                            let nearest = const { &nearest_codes(Coding::ALL[CODING].layout()) };
+                            choose_codes(simd, row, LARGEST / range, nearest, codes);
+                            for (codes, words) in
+                                codes.as_chunks::<RUN>().0.iter().zip(words.chunks_exact_mut(layout.bits))
+                            {
+                                layout.pack_run(codes, words);
+                            }
+                        }
+                        *scale = (range / LARGEST).to_bits();
+                    }
+                },
+            );
+        }
+    }
+}
+
+/// Gives each number of `row`, times `factor`, its nearest code, in the order of a rotated row's bytes.
+#[inline(always)]
+fn choose_codes<S: Simd>(simd: S, row: &mut [Line], factor: f32, nearest: &[u8; PLACES], codes: &mut [u8]) {
+    // Adding 2²³ leaves a number's nearest integer in its low bits.
+    let (middle, integer) = (simd.splat((PLACES / 2) as f32), simd.splat((1 << 23) as f32));
+    for line in row.iter_mut() {
+        let place = simd.add(simd.mul(simd.read(line), simd.splat(factor * PLACES_PER_BYTE as f32)), middle);
+        *line = simd.line(simd.add(simd.min(simd.max(place, simd.zero()), simd.splat((PLACES - 1) as f32)), integer));
+    }
+    for (lines, codes) in row.as_chunks::<SHORT_VECTORS>().0.iter().zip(codes.as_chunks_mut::<SHORT_GROUP>().0) {
+        for (lane, four) in codes.as_chunks_mut::<SHORT_VECTORS>().0.iter_mut().enumerate() {
+            for (code, line) in four.iter_mut().zip(lines) {
+                *code = nearest[line.0[lane].to_bits() as usize % PLACES];
+            }
+        }
+    }
+}
+
+/// Gives whole weights in the formats that a model would hold them in, for saving.
+pub struct Exporter {
+    level: Level,
+    pool: Pool,
+}
+
+impl Exporter {
+    /// It fails for want of threads.
+    pub fn new(level: Level, threads: usize) -> io::Result<Self> {
+        Ok(Self { level, pool: Pool::new(threads)? })
+    }
+
+    /// The little-endian bytes of one of `source`'s weights in `format`, row by row. A coding must be rotated, or the
+    /// stored one.
+    pub fn export(
+        &mut self,
+        source: &dyn WeightSource,
+        id: WeightId,
+        weight: &Weight,
+        format: WeightFormat,
+    ) -> Vec<u8> {
+        let (element, columns) = format.row(weight.columns());
+        let strips: Vec<Mutex<Vec<u8>>> = (0..weight.rows().div_ceil(STRIP)).map(|_| Mutex::default()).collect();
+        let level = self.level;
+        self.pool.run(strips.len(), &|strip, _| {
+            let (rows, mut recoder) = (strip * STRIP..weight.rows().min((strip + 1) * STRIP), Recoder::default());
+            let view =
+                with_simd!(level, simd => recoder.rows(simd, (source, id), (rows, weight.columns()), format.coding()));
+            let mut bytes = strips[strip].lock().unwrap_or_else(PoisonError::into_inner);
+            for (row, column) in (0..view.shape()[0]).flat_map(|row| (0..columns).map(move |column| (row, column))) {
+                match format {
+                    WeightFormat::Float(_) => element.encode(view.get(row, column), &mut bytes),
+                    WeightFormat::Coded(_) => bytes.extend(view.word(row, column).to_le_bytes()),
+                }
+            }
+        });
+        source.release(id, 0..weight.rows());
+        strips
+            .into_iter()
+            .map(|strip| strip.into_inner().unwrap_or_else(PoisonError::into_inner))
+            .collect::<Vec<_>>()
+            .concat()
+    }
+}

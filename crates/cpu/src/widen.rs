@@ -1,0 +1,163 @@
+//! Widening packed weights, a little at a time, into what the tile kernel multiplies.
+
+use monojog_ops::coding::{ByCoding, Groups, Layout, Levels, RUN, RUN_WORDS};
+use monojog_ops::{Coding, FloatFormat};
+
+use crate::pack::{Panels, line_depth, unpack};
+use crate::prefetch::{CacheLevel, prefetch};
+use crate::simd::{Line, Simd};
+use crate::tile::{GROUP_TERM_LINES, TILE_PANELS};
+use crate::weights::block_panels;
+
+/// How far ahead of their use weights that stream from memory are prefetched, in lines.
+pub const STREAM_LEAD: usize = 96;
+
+/// `lines` lines of 16-bit weights as f32.
+///
+/// # Safety
+/// They must be readable.
+#[inline(always)]
+pub unsafe fn widen_floats<S: Simd>(simd: S, packed: Panels, lines: usize, to: &mut [Line]) -> Panels {
+    let wide_lines = lines * line_depth(packed.format);
+    let widened = block_panels::<S>(to[..wide_lines * TILE_PANELS].as_mut_ptr(), FloatFormat::F32, wide_lines);
+    for line in 0..lines {
+        for panel in 0..TILE_PANELS {
+            // SAFETY: the caller vouches for `packed`, and the slice above for `widened`.
+            unsafe {
+                let pair = packed.at(panel, line);
+                simd.store(widened.at(panel, 2 * line), unpack(simd, packed.format, pair, false));
+                simd.store(widened.at(panel, 2 * line + 1), unpack(simd, packed.format, pair, true));
+            }
+        }
+    }
+    widened
+}
+
+/// The bytes of `inputs` coded weights in each panel, which are whole spans, and their groups' terms.
+///
+/// # Safety
+/// The spans must be readable.
+#[inline(always)]
+pub unsafe fn widen_codes<S: Simd>(
+    simd: S,
+    coding: Coding,
+    packed: Panels,
+    inputs: usize,
+    to: &mut [Line],
+) -> (Panels, *const Line) {
+    let term_lines = coding.layout().groups.map_or(0, |groups| inputs / groups.size * GROUP_TERM_LINES);
+    let (bytes, terms) = to.split_at_mut(inputs / 4 * TILE_PANELS);
+    let (bytes, terms) = (bytes.as_mut_ptr(), terms[..term_lines].as_mut_ptr());
+    coding.dispatch(Widen { simd, packed, inputs, bytes, terms });
+    (block_panels::<S>(bytes, FloatFormat::F32, inputs / 4), terms)
+}
+
+struct Widen<S> {
+    simd: S,
+    packed: Panels,
+    inputs: usize,
+    bytes: *mut Line,
+    terms: *mut Line,
+}
+
+impl<S: Simd> ByCoding for Widen<S> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<const CODING: usize>(self) {
+        self.simd.enter(
+            #[inline(always)]
+            // SAFETY: as for `widen_codes`, which makes room for the bytes and the terms.
+            move || unsafe {
+                let Self { simd, packed, inputs, bytes, mut terms } = self;
+                let layout = const { Coding::ALL[CODING].layout() };
+                // Made afresh, these have strides that the compiler knows.
+                let mut packed = block_panels::<S>(packed.at(0, 0), FloatFormat::F32, packed.panel_stride);
+                let mut bytes = block_panels::<S>(bytes, FloatFormat::F32, inputs / 4);
+                for _ in 0..inputs / layout.span() {
+                    if let Some(groups) = layout.groups {
+                        for panel in 0..TILE_PANELS {
+                            widen_terms(simd, groups, packed.from(panel, 0), terms.add(panel));
+                        }
+                        terms = terms.add(groups.span() / groups.size * GROUP_TERM_LINES);
+                        packed = packed.from(0, groups.header_words());
+                    }
+                    for _ in 0..layout.span() / RUN {
+                        for panel in 0..TILE_PANELS {
+                            widen_run(simd, layout, packed.from(panel, 0), bytes.from(panel, 0));
+                        }
+                        (packed, bytes) = (packed.from(0, layout.bits), bytes.from(0, RUN_WORDS));
+                    }
+                }
+            },
+        );
+    }
+}
+
+/// The first `count` lines of a panel, while later ones are asked for.
+#[inline(always)]
+unsafe fn load_lines<S: Simd>(simd: S, panel: Panels, count: usize) -> [S::Vector; RUN_WORDS] {
+    let mut lines = [simd.zero(); RUN_WORDS];
+    for (line, vector) in lines[..count].iter_mut().enumerate() {
+        prefetch(panel.at(0, line).wrapping_add(STREAM_LEAD).cast(), CacheLevel::First);
+        // SAFETY: the caller vouches for the lines.
+        *vector = unsafe { simd.load(panel.at(0, line)) };
+    }
+    lines
+}
+
+#[inline(always)]
+unsafe fn widen_run<S: Simd>(simd: S, layout: Layout, from: Panels, to: Panels) {
+    // SAFETY: the caller vouches for the run.
+    let words = unsafe { load_lines(simd, from, layout.bits) };
+    let lowest = if layout.levels == Levels::Spread { 8 - layout.bits } else { 0 };
+    for index in 0..RUN_WORDS {
+        let mut codes = simd.splat(f32::from_bits(0x0101_0101 * ((1 << lowest) / 2)));
+        for plane in layout.planes() {
+            if plane.bits > 0 {
+                let ((word, shift), wanted) = (plane.place(index), lowest + plane.first);
+                let moved = match shift.checked_sub(wanted) {
+                    Some(down) => simd.shift_right(words[word], down),
+                    None => simd.shift_left(words[word], wanted - shift),
+                };
+                codes = simd.or(codes, simd.and(moved, plane.mask() << wanted));
+            }
+        }
+        if let Levels::Table(table) = layout.levels {
+            codes = simd.look_up(table, layout.bits, codes);
+        }
+        // SAFETY: the caller vouches for the run's bytes.
+        unsafe { simd.store(to.at(0, index), codes) };
+    }
+}
+
+/// Writes each group's scale, and the weight that its byte 0 stands for.
+#[inline(always)]
+unsafe fn widen_terms<S: Simd>(simd: S, groups: Groups, header: Panels, to: *mut Line) {
+    // SAFETY: the caller vouches for the header.
+    let words = unsafe { load_lines(simd, header, groups.header_words()) };
+    for group in 0..groups.span() / groups.size {
+        let mut terms = [simd.zero(); 2];
+        for (index, term) in terms[..groups.terms()].iter_mut().enumerate() {
+            let bit = groups.half_bit(group, index);
+            *term = simd.even_f16(simd.shift_right(words[bit / 32], bit % 32));
+            if groups.factor_bits > 0 {
+                let bit = groups.factor_bit(group, index);
+                let mut field = simd.shift_right(words[bit / 32], bit % 32);
+                if bit % 32 + groups.factor_bits > 32 {
+                    field = simd.or(field, simd.shift_left(words[bit / 32 + 1], 32 - bit % 32));
+                }
+                let factor = simd.integers_to_f32(simd.and(field, (1 << groups.factor_bits) - 1));
+                *term = simd.mul(*term, simd.sub(factor, simd.splat(groups.factor_zero() as f32)));
+            }
+        }
+        if let Some(zero) = groups.zero {
+            terms[1] = simd.mul(terms[0], simd.splat(-f32::from(zero)));
+        }
+        // SAFETY: the caller vouches for the span's terms.
+        unsafe {
+            simd.store(to.add(group * GROUP_TERM_LINES), terms[0]);
+            simd.store(to.add(group * GROUP_TERM_LINES + TILE_PANELS), terms[1]);
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! What opening a model needs, whether to run it or to convert it.
+
+use std::ffi::CString;
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use monojog::{Error, Info, LoadOptions};
+use pyo3::exceptions::{PyUserWarning, PyValueError};
+use pyo3::prelude::*;
+
+use super::arguments::exception;
+use crate::extract::whole;
+use crate::signals::Signals;
+
+pub fn options(quant: Option<&str>, threads: Option<&Bound<'_, PyAny>>) -> PyResult<LoadOptions> {
+    let quant = quant.map(str::parse).transpose().map_err(PyValueError::new_err)?;
+    Ok(LoadOptions { quant, threads: whole(threads, "threads")?, ..Default::default() })
+}
+
+/// Does `work` on `model` without the GIL. Downloads show their progress, and Ctrl-C stops them.
+pub fn open<T: Send>(
+    py: Python<'_>,
+    model: &Path,
+    mut options: LoadOptions,
+    work: impl FnOnce(&str, &LoadOptions) -> Result<T, Error> + Send,
+) -> PyResult<T> {
+    let name = model.to_str().ok_or_else(|| PyValueError::new_err("the model's name is not valid Unicode"))?;
+    let signals = Arc::new(Signals::default());
+    let (watcher, progress) = (Arc::clone(&signals), monojog_cli::download_progress());
+    options.hub.on_download =
+        Some(Arc::new(move |download| if watcher.interrupted() { ControlFlow::Break(()) } else { progress(download) }));
+    let outcome = py.detach(|| work(name, &options));
+    signals.raise()?;
+    outcome.map_err(exception)
+}
+
+pub fn warn(py: Python<'_>, info: &Info) -> PyResult<()> {
+    let warn = |warning: &String| PyErr::warn(py, &py.get_type::<PyUserWarning>(), &CString::new(warning.as_str())?, 1);
+    info.warnings.iter().try_for_each(warn)
+}
+
+/// Saves `model` to the new folder `out`, quantised as `quant` says or as its GGUF file is.
+#[pyfunction]
+#[pyo3(signature = (model, out, *, quant = None, threads = None))]
+pub fn convert(
+    py: Python<'_>,
+    model: PathBuf,
+    out: PathBuf,
+    quant: Option<&str>,
+    threads: Option<&Bound<'_, PyAny>>,
+) -> PyResult<()> {
+    warn(
+        py,
+        &open(py, &model, options(quant, threads)?, |name, options| monojog::convert(name, &out, options, |_, _| ()))?,
+    )
+}
