@@ -14,7 +14,10 @@ use crate::prefetch::{CacheLevel, Lookahead, prefetch};
 use crate::rows::{BLOCK_WORDS, ROW_LINES, Rows};
 use crate::simd::math::activate;
 use crate::simd::{LANES, Line, Simd};
-use crate::tile::{Bytes, Grouping, Product, TILE_PANELS, multiply, multiply_bytes, rounds, row_tiles, tile_panels};
+use crate::tile::{
+    Bytes, FEW_ROWS, Grouping, Product, TILE_PANELS, multiply, multiply_bytes, multiply_codes, rounds, row_tiles,
+    tile_panels,
+};
 use crate::weights::{Matrix, STRIP, block_panels};
 use crate::widen::{STREAM_LEAD, widen_codes, widen_floats};
 
@@ -170,12 +173,10 @@ impl Item {
         let panels = TILE_PANELS.min((matrix.outputs - self.strip * STRIP).div_ceil(LANES));
         let passes = panels.div_ceil(tile_panels::<S>(self.rows.len().div_ceil(tiles)));
         let (just_packed, widened) = spare.split_at_mut(BLOCK_LINES);
-        let grouping = matrix.coding.map(|coding| match coding.layout().groups {
-            None => Grouping::Rotated,
-            Some(groups) if groups.size == 32 => Grouping::Of32,
-            Some(_) => Grouping::Of16,
-        });
+        let grouping = matrix.coding.map(|coding| Grouping::of(coding.layout()));
         let narrow_coding = matrix.coding.filter(|&coding| coding != Coding::Rotated8);
+        let (narrow_coding, direct_coding) =
+            if self.rows.len() <= FEW_ROWS { (None, narrow_coding) } else { (narrow_coding, None) };
         let widens_floats = tiles >= TILES_TO_WIDEN && matrix.format != self.input.format;
         let line_width =
             if grouping.is_some() { 4 } else { line_depth(matrix.format) / (1 + usize::from(widens_floats)) };
@@ -248,14 +249,13 @@ impl Item {
                     };
                     // SAFETY: the lines lie in one block of the input, and `sums` has a strip for each row.
                     unsafe {
-                        match grouping {
-                            Some(grouping) => multiply_bytes(
-                                simd,
-                                &mut product,
-                                grouping,
-                                &Bytes { terms, ..Bytes::of(left, first, grouping) },
-                            ),
-                            None => multiply(simd, &mut product),
+                        match (
+                            grouping.map(|grouping| (grouping, Bytes { terms, ..Bytes::of(left, first, grouping) })),
+                            direct_coding,
+                        ) {
+                            (Some((_, bytes)), Some(coding)) => multiply_codes(simd, &mut product, coding, &bytes),
+                            (Some((grouping, bytes)), None) => multiply_bytes(simd, &mut product, grouping, &bytes),
+                            (None, _) => multiply(simd, &mut product),
                         }
                     };
                     far = product.far;

@@ -75,6 +75,9 @@ impl<S: Simd> ByCoding for Widen<S> {
                 let mut packed = block_panels::<S>(packed.at(0, 0), FloatFormat::F32, packed.panel_stride);
                 let mut bytes = block_panels::<S>(bytes, FloatFormat::F32, inputs / 4);
                 for _ in 0..inputs / layout.span() {
+                    for line in 0..layout.words(1) * TILE_PANELS {
+                        prefetch(packed.at(0, 0).wrapping_add(STREAM_LEAD + line).cast(), CacheLevel::First);
+                    }
                     if let Some(groups) = layout.groups {
                         for panel in 0..TILE_PANELS {
                             widen_terms(simd, groups, packed.from(panel, 0), terms.add(panel));
@@ -84,7 +87,13 @@ impl<S: Simd> ByCoding for Widen<S> {
                     }
                     for _ in 0..layout.span() / RUN {
                         for panel in 0..TILE_PANELS {
-                            widen_run(simd, layout, packed.from(panel, 0), bytes.from(panel, 0));
+                            let mut run = [simd.zero(); RUN_WORDS];
+                            for (index, word) in run.iter_mut().enumerate() {
+                                *word = bytes_of_run(simd, layout, packed.from(panel, 0), index);
+                            }
+                            for (index, word) in run.into_iter().enumerate() {
+                                simd.store(bytes.at(panel, index), word);
+                            }
                         }
                         (packed, bytes) = (packed.from(0, layout.bits), bytes.from(0, RUN_WORDS));
                     }
@@ -94,46 +103,46 @@ impl<S: Simd> ByCoding for Widen<S> {
     }
 }
 
-/// The first `count` lines of a panel, while later ones are asked for.
+/// The first `count` lines of a panel.
 #[inline(always)]
 unsafe fn load_lines<S: Simd>(simd: S, panel: Panels, count: usize) -> [S::Vector; RUN_WORDS] {
     let mut lines = [simd.zero(); RUN_WORDS];
     for (line, vector) in lines[..count].iter_mut().enumerate() {
-        prefetch(panel.at(0, line).wrapping_add(STREAM_LEAD).cast(), CacheLevel::First);
         // SAFETY: the caller vouches for the lines.
         *vector = unsafe { simd.load(panel.at(0, line)) };
     }
     lines
 }
 
+/// Word `index` of the bytes of the run at the start of a panel.
+///
+/// # Safety
+/// The run must be readable.
 #[inline(always)]
-unsafe fn widen_run<S: Simd>(simd: S, layout: Layout, from: Panels, to: Panels) {
-    // SAFETY: the caller vouches for the run.
-    let words = unsafe { load_lines(simd, from, layout.bits) };
+pub unsafe fn bytes_of_run<S: Simd>(simd: S, layout: Layout, run: Panels, index: usize) -> S::Vector {
     let lowest = if layout.levels == Levels::Spread { 8 - layout.bits } else { 0 };
-    for index in 0..RUN_WORDS {
-        let mut codes = simd.splat(f32::from_bits(0x0101_0101 * ((1 << lowest) / 2)));
-        for plane in layout.planes() {
-            if plane.bits > 0 {
-                let ((word, shift), wanted) = (plane.place(index), lowest + plane.first);
-                let moved = match shift.checked_sub(wanted) {
-                    Some(down) => simd.shift_right(words[word], down),
-                    None => simd.shift_left(words[word], wanted - shift),
-                };
-                codes = simd.or(codes, simd.and(moved, plane.mask() << wanted));
-            }
+    let mut codes = simd.splat(f32::from_bits(0x0101_0101 * ((1 << lowest) / 2)));
+    for plane in layout.planes() {
+        if plane.bits > 0 {
+            let ((word, shift), wanted) = (plane.place(index), lowest + plane.first);
+            // SAFETY: as for this function.
+            let word = unsafe { simd.load(run.at(0, word)) };
+            let moved = match shift.checked_sub(wanted) {
+                Some(down) => simd.shift_right(word, down),
+                None => simd.shift_left(word, wanted - shift),
+            };
+            codes = simd.or(codes, simd.and(moved, plane.mask() << wanted));
         }
-        if let Levels::Table(table) = layout.levels {
-            codes = simd.look_up(table, layout.bits, codes);
-        }
-        // SAFETY: the caller vouches for the run's bytes.
-        unsafe { simd.store(to.at(0, index), codes) };
     }
+    if let Levels::Table(table) = layout.levels { simd.look_up(table, layout.bits, codes) } else { codes }
 }
 
 /// Writes each group's scale, and the weight that its byte 0 stands for.
+///
+/// # Safety
+/// The header must be readable, and the span's terms writable.
 #[inline(always)]
-unsafe fn widen_terms<S: Simd>(simd: S, groups: Groups, header: Panels, to: *mut Line) {
+pub unsafe fn widen_terms<S: Simd>(simd: S, groups: Groups, header: Panels, to: *mut Line) {
     // SAFETY: the caller vouches for the header.
     let words = unsafe { load_lines(simd, header, groups.header_words()) };
     for group in 0..groups.span() / groups.size {

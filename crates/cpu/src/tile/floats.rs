@@ -1,0 +1,104 @@
+//! Products of floating-point numbers. Each output is one chain of multiply-adds in the order of its inputs.
+
+use monojog_ops::FloatFormat;
+
+use super::{Product, STRIDE, Tile, for_each_width, tile_panels};
+use crate::pack::{line_depth, unpack};
+use crate::simd::Simd;
+
+const F32: u8 = 0;
+const WIDENED_F16: u8 = 1;
+const WIDENED_BF16: u8 = 2;
+const BF16_PAIRS: u8 = 3;
+
+type Kernel<S> = unsafe fn(S, &mut Product, usize);
+
+/// Carries out `product`, and advances its lookaheads.
+///
+/// # Safety
+/// The operands must be readable and the sums writable, over the extents that `product` gives.
+#[inline(always)]
+pub unsafe fn multiply<S: Simd>(simd: S, product: &mut Product) {
+    const fn kernels<S: Simd, const KIND: u8>() -> [[Kernel<S>; 3]; 6] {
+        super::by_shape!(kernel, S, KIND)
+    }
+    let kernels = match (product.left_format, product.right.format) {
+        (FloatFormat::Bf16, _) => const { &kernels::<S, BF16_PAIRS>() },
+        (_, FloatFormat::F32) => const { &kernels::<S, F32>() },
+        (_, FloatFormat::F16) => const { &kernels::<S, WIDENED_F16>() },
+        (_, FloatFormat::Bf16) => const { &kernels::<S, WIDENED_BF16>() },
+    };
+    // SAFETY: as for this function.
+    for_each_width::<S, _>(kernels, product, |kernel, product, panel| unsafe { kernel(simd, product, panel) });
+}
+
+unsafe fn kernel<S: Simd, const KIND: u8, const ROWS: usize, const PANELS: usize>(
+    simd: S,
+    product: &mut Product,
+    first_panel: usize,
+) {
+    if const { ROWS > S::TILE_ROWS || PANELS > tile_panels::<S>(ROWS) } {
+        unreachable!("the tile does not fit in registers");
+    } else {
+        simd.enter(
+            #[inline(always)]
+            // SAFETY: the caller of `multiply` vouches for every line and word.
+            || unsafe {
+                let (mut tile, mut sums) =
+                    (Tile::<S, ROWS, PANELS>::new(simd, product, first_panel), [[simd.zero(); PANELS]; ROWS]);
+                for _ in 0..product.lines / STRIDE {
+                    tile.prefetch();
+                    for _ in 0..STRIDE {
+                        tile.add_line::<KIND>(&mut sums);
+                    }
+                }
+                for _ in 0..product.lines % STRIDE {
+                    tile.add_line::<KIND>(&mut sums);
+                }
+                if product.accumulate {
+                    tile.update(
+                        #[inline(always)]
+                        |row, panel, total| simd.add(total, sums[row][panel]),
+                    );
+                } else {
+                    tile.update(
+                        #[inline(always)]
+                        |row, panel, _| sums[row][panel],
+                    );
+                }
+                tile.finish(product);
+            },
+        )
+    }
+}
+
+impl<S: Simd, const ROWS: usize, const PANELS: usize> Tile<S, ROWS, PANELS> {
+    /// Adds the products of one line of each panel, and moves both operands on.
+    #[inline(always)]
+    unsafe fn add_line<const KIND: u8>(&mut self, sums: &mut [[S::Vector; PANELS]; ROWS]) {
+        // A line of pairs is loaded as it is, like one of f32.
+        let format = match KIND {
+            WIDENED_F16 => FloatFormat::F16,
+            WIDENED_BF16 => FloatFormat::Bf16,
+            _ => FloatFormat::F32,
+        };
+        let simd = self.simd;
+        for word in 0..line_depth(format) {
+            let mut weights = [simd.zero(); PANELS];
+            // SAFETY: see the type.
+            unsafe {
+                for (panel, weights) in weights.iter_mut().enumerate() {
+                    *weights = unpack(simd, format, self.right.at(panel, 0), word == 1);
+                }
+                self.add_word(
+                    sums,
+                    weights,
+                    word,
+                    #[inline(always)]
+                    |a, b, sum| if KIND == BF16_PAIRS { simd.dot_bf16(a, b, sum) } else { simd.mul_add(a, b, sum) },
+                );
+            }
+        }
+        self.advance(line_depth(format), 1);
+    }
+}

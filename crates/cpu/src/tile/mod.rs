@@ -1,0 +1,172 @@
+//! The matrix product of one tile: a few rows times a few panels, with the sums in registers.
+//!
+//! Each output adds up in the order of its inputs, whatever the shape of the tile.
+
+mod bytes;
+mod floats;
+
+use std::ops::Range;
+
+pub use bytes::{Bytes, FEW_ROWS, GROUP_TERM_LINES, Grouping, multiply_bytes, multiply_codes};
+pub use floats::multiply;
+use monojog_ops::FloatFormat;
+
+use crate::pack::Panels;
+use crate::prefetch::{CacheLevel, Lookahead};
+use crate::rows::ROW_LINES;
+use crate::simd::{LANES, Line, Simd};
+
+/// The most panels in a tile.
+pub const TILE_PANELS: usize = 4;
+
+/// The lines that the kernel multiplies between two rounds of prefetches.
+const STRIDE: usize = 8;
+
+/// The panels of a tile of `rows` rows.
+pub const fn tile_panels<S: Simd>(rows: usize) -> usize {
+    match S::ACCUMULATORS / rows {
+        TILE_PANELS.. => TILE_PANELS,
+        3.. => 2,
+        _ => 1,
+    }
+}
+
+/// `rows` cut into the fewest tiles, of nearly equal height.
+#[inline(always)]
+pub fn row_tiles<S: Simd>(rows: Range<usize>) -> impl ExactSizeIterator<Item = Range<usize>> {
+    let tiles = rows.len().div_ceil(S::TILE_ROWS);
+    let (height, taller) = (rows.len() / tiles.max(1), rows.len() % tiles.max(1));
+    let start = move |tile: usize| rows.start + tile * height + tile.min(taller);
+    (0..tiles).map(move |tile| start(tile)..start(tile + 1))
+}
+
+/// The rounds of prefetches in tiles that multiply `lines` lines in all.
+#[inline(always)]
+pub fn rounds(lines: usize) -> usize {
+    lines / STRIDE
+}
+
+/// `sums[row][panel] = left[row] · right[panel]`, or `+=`.
+pub struct Product {
+    /// The first word of the first row, in the layout of [`Rows`](crate::rows::Rows).
+    pub left: *const u8,
+    /// `F32`, or `Bf16` when the right operand is too.
+    pub left_format: FloatFormat,
+    /// At most `Simd::TILE_ROWS`.
+    pub rows: usize,
+    pub right: Panels,
+    pub panels: usize,
+    /// The lines of each panel to multiply. Their inputs must lie in one block of `left`.
+    pub lines: usize,
+    pub sums: *mut Line,
+    /// The lines from one row of `sums` to the next.
+    pub sums_stride: usize,
+    pub accumulate: bool,
+    /// Goes to the second-level cache.
+    pub far: Lookahead,
+    /// Goes to the first-level cache.
+    pub near: Lookahead,
+}
+
+/// `$kernel` with its last two parameters filled in: by rows, then by 1, 2 or 4 panels.
+macro_rules! by_shape {
+    ($kernel:ident, $($first:tt),*) => {
+        $crate::tile::by_shape!(@rows $kernel, ($($first),*), 1 2 3 4 5 6)
+    };
+    (@rows $kernel:ident, $first:tt, $($rows:literal)*) => {
+        [$($crate::tile::by_shape!(@panels $kernel, $first, $rows)),*]
+    };
+    (@panels $kernel:ident, ($($first:tt),*), $rows:literal) => {
+        [$kernel::<$($first),*, $rows, 1>, $kernel::<$($first),*, $rows, 2>, $kernel::<$($first),*, $rows, 4>]
+    };
+}
+use by_shape;
+
+/// Has `call` run the widest `kernels` that cover the panels of `product`, each from its first panel.
+#[inline(always)]
+fn for_each_width<S: Simd, Kernel: Copy>(
+    kernels: &[[Kernel; 3]; 6],
+    product: &mut Product,
+    call: impl Fn(Kernel, &mut Product, usize),
+) {
+    let (widest, mut panel) = (tile_panels::<S>(product.rows), 0);
+    while panel < product.panels {
+        let doublings = widest.min(product.panels - panel).ilog2();
+        call(kernels[product.rows - 1][doublings as usize], product, panel);
+        panel += 1 << doublings;
+    }
+}
+
+/// A product under way. Its methods are unsafe as [`multiply`] is.
+struct Tile<S, const ROWS: usize, const PANELS: usize> {
+    simd: S,
+    left: *const f32,
+    right: Panels,
+    totals: *mut Line,
+    stride: usize,
+    far: Lookahead,
+    near: Lookahead,
+}
+
+#[allow(clippy::needless_range_loop, reason = "the indices also address memory")]
+impl<S: Simd, const ROWS: usize, const PANELS: usize> Tile<S, ROWS, PANELS> {
+    #[inline(always)]
+    fn new(simd: S, product: &Product, first_panel: usize) -> Self {
+        let &Product { left, right, sums, sums_stride: stride, far, near, .. } = product;
+        Self {
+            simd,
+            left: left.cast(),
+            right: right.from(first_panel, 0),
+            totals: sums.wrapping_add(first_panel),
+            stride,
+            far,
+            near,
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch(&mut self) {
+        self.far.round(CacheLevel::Second);
+        self.near.round(CacheLevel::First);
+    }
+
+    /// Adds the products of `weights` with one word of each row.
+    #[inline(always)]
+    unsafe fn add_word(
+        &self,
+        sums: &mut [[S::Vector; PANELS]; ROWS],
+        weights: [S::Vector; PANELS],
+        word: usize,
+        multiply_add: impl Fn(S::Vector, S::Vector, S::Vector) -> S::Vector,
+    ) {
+        for row in 0..ROWS {
+            // SAFETY: see the type.
+            let input = self.simd.splat(unsafe { *self.left.add(row * ROW_LINES * LANES + word) });
+            for panel in 0..PANELS {
+                sums[row][panel] = multiply_add(weights[panel], input, sums[row][panel]);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn advance(&mut self, words: usize, lines: usize) {
+        (self.left, self.right) = (self.left.wrapping_add(words), self.right.from(0, lines));
+    }
+
+    /// Replaces each total, given its row and its panel.
+    #[inline(always)]
+    unsafe fn update(&self, new: impl Fn(usize, usize, S::Vector) -> S::Vector) {
+        for row in 0..ROWS {
+            for panel in 0..PANELS {
+                let total = self.totals.wrapping_add(row * self.stride + panel);
+                // SAFETY: see the type.
+                unsafe { self.simd.store(total, new(row, panel, self.simd.load(total))) };
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn finish(self, product: &mut Product) {
+        (product.far.next, product.near.next) = (self.far.next, self.near.next);
+    }
+}
