@@ -27,14 +27,20 @@ fn apply_signs<S: Simd>(simd: S, group: &mut Group<S>, length: usize) {
     }
 }
 
-/// The Hadamard transform of the first `N` vectors, without its factor. Every stage has the same shape.
+/// The Hadamard transform of the first `N` vectors, without its factor: of each 32 numbers, and then across them.
 #[inline(always)]
 fn butterflies<S: Simd, const N: usize>(simd: S, group: &mut Group<S>) {
-    for _ in 0..(N * LANES).ilog2() {
+    for _ in 0..(2 * LANES).ilog2() {
+        for pair in group[..N].as_chunks_mut::<2>().0 {
+            let [even, odd] = simd.deinterleave(pair[0], pair[1]);
+            *pair = [simd.add(even, odd), simd.sub(even, odd)];
+        }
+    }
+    for stage in 1..N.ilog2() {
         let before = *group;
-        for pair in 0..N / 2 {
-            let [even, odd] = simd.deinterleave(before[2 * pair], before[2 * pair + 1]);
-            (group[pair], group[pair + N / 2]) = (simd.add(even, odd), simd.sub(even, odd));
+        for (index, vector) in group[..N].iter_mut().enumerate() {
+            let other = before[index ^ 1 << stage];
+            *vector = if index >> stage & 1 == 0 { simd.add(*vector, other) } else { simd.sub(other, *vector) };
         }
     }
 }

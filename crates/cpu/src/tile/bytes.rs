@@ -1,5 +1,9 @@
 //! Products of bytes, which add up in integers over each group of inputs.
 
+use std::marker::PhantomData;
+use std::mem::MaybeUninit;
+use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
+
 use monojog_ops::Coding;
 use monojog_ops::coding::{ByCoding, Layout, RUN, RUN_WORDS};
 use monojog_ops::quant::GROUP;
@@ -7,7 +11,7 @@ use monojog_ops::quant::GROUP;
 use super::{Product, TILE_PANELS, Tile, for_each_width, tile_panels};
 use crate::rows::ROW_LINES;
 use crate::simd::{LANES, Line, Simd};
-use crate::weights::block_panels;
+
 use crate::widen::{bytes_of_run, widen_terms};
 
 /// The lines of [`Bytes::terms`] for each group.
@@ -71,7 +75,7 @@ pub unsafe fn multiply_bytes<S: Simd>(simd: S, product: &mut Product, grouping: 
 /// that its bytes would fill, and every panel is multiplied.
 #[inline(always)]
 pub unsafe fn multiply_codes<S: Simd>(simd: S, product: &mut Product, coding: Coding, bytes: &Bytes) {
-    struct Choose<S>(usize, std::marker::PhantomData<S>);
+    struct Choose<S>(usize, PhantomData<S>);
     impl<S: Simd> ByCoding for Choose<S> {
         type Output = Kernel<S>;
 
@@ -90,7 +94,7 @@ pub unsafe fn multiply_codes<S: Simd>(simd: S, product: &mut Product, coding: Co
             kernels[self.0 - 1]
         }
     }
-    let kernel = coding.dispatch(Choose(product.rows, std::marker::PhantomData));
+    let kernel = coding.dispatch(Choose(product.rows, PhantomData));
     for panel in (0..product.panels).step_by(if product.right.line_stride > 1 { TILE_PANELS } else { 1 }) {
         // SAFETY: as for `multiply`.
         unsafe { kernel(simd, product, bytes, panel) };
@@ -114,22 +118,19 @@ unsafe fn kernel<S: Simd, const CODING: usize, const WIDENED: bool, const ROWS: 
                 let codes = if WIDENED { Coding::Rotated8.layout() } else { layout };
                 let (mut tile, runs) =
                     (Tile::<S, ROWS, PANELS>::new(simd, product, first_panel), product.lines / RUN_WORDS);
-                if !WIDENED {
-                    // Made afresh, these have strides that the compiler knows.
-                    tile.right = block_panels::<S>(tile.right.at(0, 0), tile.right.format, tile.right.panel_stride);
+                if const { tile_panels::<S>(S::TILE_ROWS) == TILE_PANELS } {
+                    // Such a level interleaves every operand of bytes, and the compiler gains by knowing it.
+                    (tile.right.panel_stride, tile.right.line_stride) = (1, TILE_PANELS);
                 }
                 if !product.accumulate {
-                    tile.update(
-                        #[inline(always)]
-                        |_, _, _| simd.zero(),
-                    );
+                    tile.write([[simd.zero(); PANELS]; ROWS], false);
                 }
                 let mut bytes = Bytes { terms: bytes.terms.wrapping_add(first_panel), ..*bytes };
                 match layout.groups {
                     None => tile.multiply_rotated(codes, runs, bytes),
                     Some(_) if WIDENED => tile.multiply_grouped(codes, Grouping::of(layout), runs, &mut bytes),
                     Some(groups) => {
-                        let mut terms = std::mem::MaybeUninit::<[Line; LANES * GROUP_TERM_LINES]>::uninit();
+                        let mut terms = MaybeUninit::<[Line; LANES * GROUP_TERM_LINES]>::uninit();
                         for _ in 0..runs * RUN / groups.span() {
                             let terms = terms.as_mut_ptr().cast::<Line>();
                             for panel in 0..PANELS {
@@ -155,6 +156,13 @@ unsafe fn of_row<S: Simd>(simd: S, first: *const f32, row: usize) -> S::Vector {
 
 #[allow(clippy::needless_range_loop, reason = "the indices also address memory")]
 impl<S: Simd, const ROWS: usize, const PANELS: usize> Tile<S, ROWS, PANELS> {
+    #[inline(always)]
+    unsafe fn add_to_total(&self, row: usize, panel: usize, product: S::Vector, scale: S::Vector) {
+        let total = self.total(row, panel);
+        // SAFETY: see the type.
+        unsafe { self.simd.store(total, self.simd.mul_add(product, scale, self.simd.load(total))) };
+    }
+
     /// Adds the products of `count` words of bytes of the current run, from `first` on.
     #[inline(always)]
     unsafe fn add_bytes(&mut self, codes: Layout, sums: &mut [[S::Vector; PANELS]; ROWS], first: usize, count: usize) {
@@ -169,6 +177,8 @@ impl<S: Simd, const ROWS: usize, const PANELS: usize> Tile<S, ROWS, PANELS> {
                     }
                     // SAFETY: see the type.
                     unsafe { self.add_word(sums, weights, $index, #[inline(always)] |a, b, sum| simd.dot_bytes(a, b, sum)) };
+// Otherwise later words are loaded early, and spill.
+compiler_fence(SeqCst);
                 }
             )*};
         }
@@ -190,16 +200,12 @@ impl<S: Simd, const ROWS: usize, const PANELS: usize> Tile<S, ROWS, PANELS> {
                     self.add_bytes(codes, &mut products, 0, RUN_WORDS);
                     self.advance(RUN_WORDS, codes.bits);
                 }
-                self.update(
-                    #[inline(always)]
-                    |row, panel, total| {
-                        simd.mul_add(
-                            simd.integers_to_f32(products[row][panel]),
-                            of_row(simd, scales.add(group), row),
-                            total,
-                        )
-                    },
-                );
+                for row in 0..ROWS {
+                    let scale = of_row(simd, scales.add(group), row);
+                    for panel in 0..PANELS {
+                        self.add_to_total(row, panel, simd.integers_to_f32(products[row][panel]), scale);
+                    }
+                }
             }
         }
     }
@@ -230,15 +236,18 @@ impl<S: Simd, const ROWS: usize, const PANELS: usize> Tile<S, ROWS, PANELS> {
         // SAFETY: see the type.
         unsafe {
             self.add_bytes(codes, &mut products, first, count);
-            self.update(
-                #[inline(always)]
-                |row, panel, total| {
+            for row in 0..ROWS {
+                let (scale, sum) = (of_row(simd, scales, row), of_row(simd, sums, row));
+                for panel in 0..PANELS {
                     let product = simd.mul(simd.integers_to_f32(products[row][panel]), simd.load(terms.add(panel)));
-                    let product =
-                        simd.mul_add(simd.load(terms.add(TILE_PANELS + panel)), of_row(simd, sums, row), product);
-                    simd.mul_add(product, of_row(simd, scales, row), total)
-                },
-            );
+                    self.add_to_total(
+                        row,
+                        panel,
+                        simd.mul_add(simd.load(terms.add(TILE_PANELS + panel)), sum, product),
+                        scale,
+                    );
+                }
+            }
         }
         (bytes.sums, bytes.terms) = (sums.wrapping_add(1), terms.wrapping_add(GROUP_TERM_LINES));
     }

@@ -55,17 +55,7 @@ unsafe fn kernel<S: Simd, const KIND: u8, const ROWS: usize, const PANELS: usize
                 for _ in 0..product.lines % STRIDE {
                     tile.add_line::<KIND>(&mut sums);
                 }
-                if product.accumulate {
-                    tile.update(
-                        #[inline(always)]
-                        |row, panel, total| simd.add(total, sums[row][panel]),
-                    );
-                } else {
-                    tile.update(
-                        #[inline(always)]
-                        |row, panel, _| sums[row][panel],
-                    );
-                }
+                tile.write(sums, product.accumulate);
                 tile.finish(product);
             },
         )

@@ -153,14 +153,20 @@ impl<S: Simd, const ROWS: usize, const PANELS: usize> Tile<S, ROWS, PANELS> {
         (self.left, self.right) = (self.left.wrapping_add(words), self.right.from(0, lines));
     }
 
-    /// Replaces each total, given its row and its panel.
     #[inline(always)]
-    unsafe fn update(&self, new: impl Fn(usize, usize, S::Vector) -> S::Vector) {
+    fn total(&self, row: usize, panel: usize) -> *mut Line {
+        self.totals.wrapping_add(row * self.stride + panel)
+    }
+
+    /// Stores `sums` as the totals, or adds them.
+    #[inline(always)]
+    unsafe fn write(&self, sums: [[S::Vector; PANELS]; ROWS], accumulate: bool) {
+        let simd = self.simd;
         for row in 0..ROWS {
             for panel in 0..PANELS {
-                let total = self.totals.wrapping_add(row * self.stride + panel);
+                let (total, sum) = (self.total(row, panel), sums[row][panel]);
                 // SAFETY: see the type.
-                unsafe { self.simd.store(total, new(row, panel, self.simd.load(total))) };
+                unsafe { simd.store(total, if accumulate { simd.add(simd.load(total), sum) } else { sum }) };
             }
         }
     }
