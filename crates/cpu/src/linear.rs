@@ -15,11 +15,11 @@ use crate::rows::{BLOCK_WORDS, ROW_LINES, Rows};
 use crate::simd::math::activate;
 use crate::simd::{LANES, Line, Simd};
 use crate::tile::{
-    Bytes, FEW_ROWS, Grouping, Product, TILE_PANELS, multiply, multiply_bytes, multiply_codes, rounds, row_tiles,
-    tile_panels,
+    Bytes, CODED_ROWS, Grouping, Product, TILE_PANELS, multiply, multiply_bytes, multiply_codes, rounds, tile_panels,
+    tiles_of,
 };
 use crate::weights::{Matrix, STRIP, block_panels};
-use crate::widen::{STREAM_LEAD, widen_codes, widen_floats};
+use crate::widen::{widen_codes, widen_floats};
 
 /// The most rows in an item: their sums share the second-level cache with two blocks of weights.
 const MOST_ROWS: usize = 264;
@@ -31,8 +31,10 @@ const ITEMS_PER_THREAD: usize = 24;
 const TILES_TO_WIDEN: usize = 4;
 /// Fewer tiles than this keep their rows in the nearest caches unaided.
 const TILES_IN_FIRST_CACHE: usize = 3;
-/// So few tiles take coded weights in pieces of this many, whose bytes stay in the first-level cache.
-const PIECE_WIDTH: usize = 256;
+/// The same for coded weights, in rows.
+const ROWS_TO_WIDEN: usize = 25;
+/// How far ahead of a lone tile its weights are prefetched, in lines.
+const STREAM_LEAD: usize = 96;
 
 /// The most lines in a block, with a rotated row's scales.
 const BLOCK_LINES: usize = (BLOCK_WORDS + 1) * TILE_PANELS;
@@ -84,16 +86,18 @@ pub unsafe fn project<S: Simd>(simd: S, pool: &mut Pool, input: Rows, rows: usiz
         let mut strip = item / parts;
         for projection in projections {
             if strip < projection.layer.matrix.strips() {
-                return Some((projection, strip));
+                return (projection, strip);
             }
             strip -= projection.layer.matrix.strips();
         }
-        None
+        unreachable!("the strip is one of those counted")
     };
     pool.run(strips * parts, &|item, scratch| {
-        let (projection, strip) = locate(item).expect("the item is one of those counted");
+        let (projection, strip) = locate(item);
         let first_row = item % parts * part_rows;
-        let next = locate(item + 1).map(|(projection, strip)| projection.leading().matrix.block::<S>(strip, 0));
+        let next = (item + 1 < strips * parts)
+            .then(|| locate(item + 1))
+            .map(|(projection, strip)| projection.leading().matrix.block::<S>(strip, 0));
         let item = Item { input, rows: first_row..rows.min(first_row + part_rows), strip };
         simd.enter(
             #[inline(always)]
@@ -169,20 +173,18 @@ impl Item {
         spare: &mut [Line],
         done: impl Fn(Range<usize>, &[Line]),
     ) {
-        let (tiles, blocks) = (row_tiles::<S>(self.rows.clone()).len(), matrix.blocks);
+        let narrow_coding = matrix.coding.filter(|&coding| coding != Coding::Rotated8);
+        let (narrow_coding, direct_coding) =
+            if self.rows.len() < ROWS_TO_WIDEN { (None, narrow_coding) } else { (narrow_coding, None) };
+        let tallest = if direct_coding.is_some() { CODED_ROWS.min(S::TILE_ROWS) } else { S::TILE_ROWS };
+        let (tiles, blocks) = (self.rows.len().div_ceil(tallest), matrix.blocks);
         let panels = TILE_PANELS.min((matrix.outputs - self.strip * STRIP).div_ceil(LANES));
         let passes = panels.div_ceil(tile_panels::<S>(self.rows.len().div_ceil(tiles)));
         let (just_packed, widened) = spare.split_at_mut(BLOCK_LINES);
         let grouping = matrix.coding.map(|coding| Grouping::of(coding.layout()));
-        let narrow_coding = matrix.coding.filter(|&coding| coding != Coding::Rotated8);
-        let (narrow_coding, direct_coding) =
-            if self.rows.len() <= FEW_ROWS { (None, narrow_coding) } else { (narrow_coding, None) };
         let widens_floats = tiles >= TILES_TO_WIDEN && matrix.format != self.input.format;
         let line_width =
             if grouping.is_some() { 4 } else { line_depth(matrix.format) / (1 + usize::from(widens_floats)) };
-        let in_pieces = narrow_coding.is_some() && tiles < TILES_IN_FIRST_CACHE;
-        let piece_width = if in_pieces { PIECE_WIDTH } else { matrix.block_width };
-
         for block in 0..blocks {
             let (mut packed, packed_lines) = matrix.block::<S>(self.strip, block);
             if let Some(source) = &matrix.unpacked {
@@ -203,71 +205,61 @@ impl Item {
             let is_lone = tiles == 1 && packed.line_stride > 1;
             let mut far = following.filter(|_| !is_lone).map_or(Lookahead::NONE, |block| stream(block, tiles * rounds));
 
-            for first in (0..width).step_by(piece_width) {
-                let piece = piece_width.min(width - first);
-                // SAFETY: the block is packed, and `widened` has room for a block of f32 or of bytes and terms.
-                let (right, terms) = unsafe {
-                    match narrow_coding {
-                        Some(coding) => {
-                            widen_codes(simd, coding, packed.from(0, coding.layout().words(first)), piece, widened)
-                        }
-                        None if widens_floats => (widen_floats(simd, packed, packed_lines, widened), std::ptr::null()),
-                        None => (packed, std::ptr::null()),
+            // SAFETY: the block is packed, and `widened` has room for a block of f32 or of bytes and terms.
+            let (right, terms) = unsafe {
+                match narrow_coding {
+                    Some(coding) => widen_codes(simd, coding, packed, width, widened),
+                    None if widens_floats => (widen_floats(simd, packed, packed_lines, widened), std::ptr::null()),
+                    None => (packed, std::ptr::null()),
+                }
+            };
+
+            for rows in tiles_of(self.rows.clone(), tallest) {
+                let (next_block, next_row) =
+                    if rows.end < self.rows.end { (block, rows.end) } else { ((block + 1) % blocks, self.rows.start) };
+                let near = match tiles {
+                    _ if is_lone => stream((packed.from(STREAM_LEAD, 0), packed_lines), rounds),
+                    ..TILES_IN_FIRST_CACHE => Lookahead::NONE,
+                    _ => Lookahead::spread(
+                        self.input.block(next_block, next_row),
+                        rows.len() * ROW_LINES * size_of::<Line>(),
+                        rounds,
+                    ),
+                };
+                let left = self.input.block(block, rows.start);
+                let mut product = Product {
+                    left,
+                    left_format: self.input.format,
+                    rows: rows.len(),
+                    right,
+                    panels,
+                    lines: width.div_ceil(line_width),
+                    sums: sums[(rows.start - self.rows.start) * TILE_PANELS..].as_mut_ptr(),
+                    sums_stride: TILE_PANELS,
+                    accumulate: block > 0,
+                    far,
+                    near,
+                };
+                // SAFETY: the lines lie in one block of the input, and `sums` has a strip for each row.
+                unsafe {
+                    match (
+                        grouping.map(|grouping| (grouping, Bytes { terms, ..Bytes::of(left, grouping) })),
+                        direct_coding,
+                    ) {
+                        (Some((_, bytes)), Some(coding)) => multiply_codes(simd, &mut product, coding, &bytes),
+                        (Some((grouping, bytes)), None) => multiply_bytes(simd, &mut product, grouping, &bytes),
+                        (None, _) => multiply(simd, &mut product),
                     }
                 };
-                let is_last = block + 1 == blocks && first + piece == width;
-                for rows in row_tiles::<S>(self.rows.clone()) {
-                    let (next_block, next_row) = if rows.end < self.rows.end {
-                        (block, rows.end)
-                    } else {
-                        ((block + 1) % blocks, self.rows.start)
-                    };
-                    let near = match tiles {
-                        _ if is_lone && narrow_coding.is_none() => {
-                            stream((packed.from(STREAM_LEAD, 0), packed_lines), rounds)
+                far = product.far;
+                if block + 1 == blocks {
+                    if grouping == Some(Grouping::Rotated) && rows.start == self.rows.start {
+                        for (panel, scales) in sums[self.rows.len() * TILE_PANELS..].iter_mut().enumerate() {
+                            // SAFETY: the last block ends with the scales.
+                            *scales = unsafe { *packed.at(panel, packed_lines - 1) };
                         }
-                        ..TILES_IN_FIRST_CACHE => Lookahead::NONE,
-                        _ => Lookahead::spread(
-                            self.input.block(next_block, next_row),
-                            rows.len() * ROW_LINES * size_of::<Line>(),
-                            rounds,
-                        ),
-                    };
-                    let left = self.input.block(block, rows.start);
-                    let mut product = Product {
-                        left: left.wrapping_add(first),
-                        left_format: self.input.format,
-                        rows: rows.len(),
-                        right,
-                        panels,
-                        lines: piece.div_ceil(line_width),
-                        sums: sums[(rows.start - self.rows.start) * TILE_PANELS..].as_mut_ptr(),
-                        sums_stride: TILE_PANELS,
-                        accumulate: block + first > 0,
-                        far,
-                        near,
-                    };
-                    // SAFETY: the lines lie in one block of the input, and `sums` has a strip for each row.
-                    unsafe {
-                        match (
-                            grouping.map(|grouping| (grouping, Bytes { terms, ..Bytes::of(left, first, grouping) })),
-                            direct_coding,
-                        ) {
-                            (Some((_, bytes)), Some(coding)) => multiply_codes(simd, &mut product, coding, &bytes),
-                            (Some((grouping, bytes)), None) => multiply_bytes(simd, &mut product, grouping, &bytes),
-                            (None, _) => multiply(simd, &mut product),
-                        }
-                    };
-                    far = product.far;
-                    if is_last {
-                        if grouping == Some(Grouping::Rotated) && rows.start == self.rows.start {
-                            for (panel, scales) in sums[self.rows.len() * TILE_PANELS..].iter_mut().enumerate() {
-                                // SAFETY: the last block ends with the scales.
-                                *scales = unsafe { *packed.at(panel, packed_lines - 1) };
-                            }
-                        }
-                        done(rows, sums);
                     }
+                    done(rows, sums);
                 }
             }
         }

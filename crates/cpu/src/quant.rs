@@ -2,8 +2,10 @@
 //!
 //! Four bytes make a word, and each block of a row is followed by its groups' scales and sums.
 
+use std::mem::MaybeUninit;
+
 use monojog_ops::coding::{ROTATED_ZERO, RUN};
-use monojog_ops::quant::{GROUP, LARGEST, groups};
+use monojog_ops::quant::{BLOCK, GROUP, LARGEST, SCALE_RANGE, SHORT_GROUP};
 use monojog_ops::{FloatFormat, WeightFormat};
 
 use crate::pack::line_depth;
@@ -15,8 +17,8 @@ use crate::tile::{Bytes, Grouping};
 /// A largest magnitude below this is taken to be this, so that its reciprocal is finite.
 pub const SMALLEST: f32 = 1e-30;
 
-/// The groups in a block of rotated activations. Their scales fill half of its spare line, and their sums the rest.
-const BLOCK_GROUPS: usize = 4 * BLOCK_WORDS / GROUP;
+const BLOCK_GROUPS: usize = BLOCK / GROUP;
+const _: () = assert!(BLOCK == 4 * BLOCK_WORDS && BLOCK_GROUPS == LANES / 2);
 
 /// The numbers that are quantised together for grouped weights, and those in a block.
 const STRETCH: usize = LANES * LANES;
@@ -52,7 +54,7 @@ impl Input {
     pub fn block_width(self) -> usize {
         match self {
             Self::Float(format) => BLOCK_WORDS * line_depth(format),
-            Self::Rotated => 4 * BLOCK_WORDS,
+            Self::Rotated => BLOCK,
             Self::Grouped => GROUPED_BLOCK,
         }
     }
@@ -68,13 +70,13 @@ impl Input {
 }
 
 impl Bytes {
-    /// The scales and sums of the quantised row at `block`, from its number `first` on.
+    /// The scales and sums of the quantised row at `block`.
     #[inline(always)]
-    pub fn of(block: *const u8, first: usize, grouping: Grouping) -> Self {
+    pub fn of(block: *const u8, grouping: Grouping) -> Self {
         let (scales, sums) = match grouping {
-            Grouping::Rotated => (BLOCK_WORDS + first / GROUP, BLOCK_WORDS + BLOCK_GROUPS + first / GROUP),
-            Grouping::Of32 => (SCALES + first / RUN, SUMS_OF_32 + first / RUN),
-            Grouping::Of16 => (SCALES + first / RUN, SUMS_OF_16 + first / LANES),
+            Grouping::Rotated => (BLOCK_WORDS, BLOCK_WORDS + BLOCK_GROUPS),
+            Grouping::Of32 => (SCALES, SUMS_OF_32),
+            Grouping::Of16 => (SCALES, SUMS_OF_16),
         };
         let block = block.cast::<f32>();
         Self { scales: block.wrapping_add(scales), sums: block.wrapping_add(sums), terms: std::ptr::null() }
@@ -103,57 +105,82 @@ pub unsafe fn quantise_rotated<S: Simd>(
     output: &Rows,
     row: usize,
 ) {
-    for (index, columns) in groups(width).enumerate() {
-        let mut group = load(columns.start, GROUP.min(width - columns.start));
-        rotate(simd, &mut group, columns.len());
-        let largest = simd.max_lanes(magnitudes(simd, group));
-        let (factor, mut sum) = (simd.splat(LARGEST / largest), simd.zero());
-        for vector in &mut group {
-            *vector = simd.round(simd.mul(*vector, factor));
-            sum = simd.add(sum, *vector);
+    for first in (0..width).step_by(BLOCK) {
+        let groups = (width - first).min(BLOCK).div_ceil(GROUP);
+        let (mut rotated, mut largest) =
+            ([MaybeUninit::<Group<S>>::uninit(); BLOCK_GROUPS], [simd.zero(); BLOCK_GROUPS]);
+        for (index, (rotated, largest)) in rotated.iter_mut().zip(&mut largest).take(groups).enumerate() {
+            let count = GROUP.min(width - first - index * GROUP);
+            let mut group = load(first + index * GROUP, count);
+            rotate(simd, &mut group, count.next_multiple_of(SHORT_GROUP));
+            *largest = magnitudes(simd, group);
+            rotated.write(group);
         }
-        let (block, place) = (output.block(index / BLOCK_GROUPS, row).cast::<f32>(), index % BLOCK_GROUPS);
-        // SAFETY: each group has its lines and its two spare words.
+        let largest = fold_eight(simd, &largest);
+        let largest = simd.max(largest, simd.splat(simd.max_lanes(largest) / SCALE_RANGE));
+        let (factors, steps) =
+            (simd.line(simd.div(simd.splat(LARGEST), largest)), simd.line(simd.div(largest, simd.splat(LARGEST))));
+        let (block, mut total) = (output.block(first / BLOCK, row).cast::<f32>(), simd.zero());
+        // SAFETY: these groups were written above, and the block has room for each and for its spare line.
         unsafe {
-            for (line, &vectors) in group.as_chunks::<SHORT_VECTORS>().0.iter().enumerate() {
-                simd.store(block.add(place * GROUP / 4 + line * LANES), simd.pack_bytes(vectors));
+            for (index, group) in rotated[..groups].iter().enumerate() {
+                let (mut group, mut sum) = (group.assume_init(), simd.zero());
+                for vector in &mut group {
+                    *vector = simd.round(simd.mul(*vector, simd.splat(factors.0[index])));
+                    sum = simd.add(sum, *vector);
+                }
+                total = simd.mul_add(sum, simd.splat(steps.0[index] / steps.0[0]), total);
+                for (line, &vectors) in group.as_chunks::<SHORT_VECTORS>().0.iter().enumerate() {
+                    simd.store(block.add(index * GROUP / 4 + line * LANES), simd.pack_bytes(vectors));
+                }
             }
-            // A NaN anywhere in the group is in the sum, and reaches the result through the scale.
-            let sum = simd.sum_lanes(sum);
-            *block.add(BLOCK_WORDS + place) = largest / LARGEST + 0.0 * sum;
-            *block.add(BLOCK_WORDS + BLOCK_GROUPS + place).cast::<i32>() = (-f32::from(ROTATED_ZERO) * sum) as i32;
+            let total = simd.sum_lanes(total);
+            for index in 1..groups {
+                *block.add(BLOCK_WORDS + index - 1) = steps.0[index - 1] * factors.0[index];
+            }
+            // A NaN anywhere in the block is in the total, and reaches the result through the last scale.
+            *block.add(BLOCK_WORDS + groups - 1) = steps.0[groups - 1] + 0.0 * total;
+            *block.add(BLOCK_WORDS + BLOCK_GROUPS).cast::<i32>() =
+                (-f32::from(ROTATED_ZERO) * total).round_ties_even() as i32;
         }
     }
 }
 
-/// Lane `i` is the sum of the lanes of vector `i`, or the `LARGEST`.
+/// Lanes `i` and `i + 8` are the largest of vector `i`.
 #[inline(always)]
-fn fold<S: Simd, const LARGEST: bool>(simd: S, vectors: &[S::Vector; LANES]) -> S::Vector {
+fn fold_eight<S: Simd>(simd: S, &[a, b, c, d, e, f, g, h]: &[S::Vector; 8]) -> S::Vector {
+    let (first, second) = (simd.fold_fours::<true>([a, b, c, d]), simd.fold_fours::<true>([e, f, g, h]));
+    simd.fold_fours::<true>([first, second, first, second])
+}
+
+/// Lane `i` is the sum of vector `i`.
+#[inline(always)]
+fn sum_each<S: Simd>(simd: S, vectors: &[S::Vector; LANES]) -> S::Vector {
     let mut quarters = [simd.zero(); 4];
     for (quarter, &four) in quarters.iter_mut().zip(vectors.as_chunks().0) {
-        *quarter = simd.fold_fours::<LARGEST>(four);
+        *quarter = simd.fold_fours::<false>(four);
     }
-    simd.fold_fours::<LARGEST>(quarters)
+    simd.fold_fours::<false>(quarters)
 }
 
 #[inline(always)]
 unsafe fn quantise_grouped<S: Simd>(simd: S, input: &Rows, output: &Rows, row: usize) {
     for first in (0..input.width).step_by(STRETCH) {
-        let (mut vectors, mut largest) = ([simd.zero(); LANES], [simd.zero(); LANES]);
+        let (mut vectors, mut largest) = ([simd.zero(); LANES], [simd.zero(); LANES / 2]);
         for (column, four) in (first..input.width).step_by(4 * LANES).zip(vectors.as_chunks_mut().0) {
             // SAFETY: the columns are within the input.
             *four = unsafe { input.load_run::<S, 4>(simd, row, column, (input.width - column).min(4 * LANES)) };
         }
         for (group, &pair) in vectors.as_chunks::<2>().0.iter().enumerate() {
-            (largest[group], largest[group + LANES / 2]) = (magnitudes(simd, pair), magnitudes(simd, pair));
+            largest[group] = magnitudes(simd, pair);
         }
-        let largest = fold::<S, true>(simd, &largest);
+        let largest = fold_eight(simd, &largest);
         let factors = simd.line(simd.div(simd.splat(LARGEST), largest));
         for (index, vector) in vectors.iter_mut().enumerate() {
             *vector = simd.round(simd.mul(*vector, simd.splat(factors.0[index / 2])));
         }
         // A NaN reaches the result through the sum of its group.
-        let sums = fold::<S, false>(simd, &vectors);
+        let sums = sum_each(simd, &vectors);
         let (block, offset) = (output.block(first / GROUPED_BLOCK, row).cast::<f32>(), first % GROUPED_BLOCK);
         // SAFETY: the block has room for a whole vector at each of these places.
         unsafe {

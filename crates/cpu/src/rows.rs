@@ -6,6 +6,7 @@
 use monojog_ops::FloatFormat;
 
 use crate::memory::Shared;
+use crate::prefetch::{CacheLevel, prefetch};
 use crate::simd::{LANES, Line, Simd};
 
 /// The 32-bit words in a block. Products add up inside a block first, which fixes their order and keeps them accurate.
@@ -122,7 +123,8 @@ impl Rows {
         }
     }
 
-    /// As [`load`](Self::load), for up to `N` vectors from a multiple of `N` vectors on.
+    /// As [`load`](Self::load), for up to `N` vectors from a multiple of `N` vectors on. It asks for
+    /// the same run of the next row.
     ///
     /// # Safety
     /// As for `load`.
@@ -139,7 +141,10 @@ impl Rows {
             let offset = index * LANES;
             // SAFETY: both arms read within the `count` numbers, and a whole run lies in one block.
             *vector = match count == N * LANES {
-                true => unsafe { simd.load(first.add(index)) },
+                true => unsafe {
+                    prefetch(first.wrapping_add(index + ROW_LINES).cast(), CacheLevel::First);
+                    simd.load(first.add(index))
+                },
                 false => {
                     simd.read(&unsafe { self.gather(row, column + offset, count.saturating_sub(offset).min(LANES)) })
                 }

@@ -4,13 +4,10 @@ use monojog_ops::coding::{ByCoding, Groups, Layout, Levels, RUN, RUN_WORDS};
 use monojog_ops::{Coding, FloatFormat};
 
 use crate::pack::{Panels, line_depth, unpack};
-use crate::prefetch::{CacheLevel, prefetch};
+
 use crate::simd::{Line, Simd};
 use crate::tile::{GROUP_TERM_LINES, TILE_PANELS};
 use crate::weights::block_panels;
-
-/// How far ahead of their use weights that stream from memory are prefetched, in lines.
-pub const STREAM_LEAD: usize = 96;
 
 /// `lines` lines of 16-bit weights as f32.
 ///
@@ -75,9 +72,6 @@ impl<S: Simd> ByCoding for Widen<S> {
                 let mut packed = block_panels::<S>(packed.at(0, 0), FloatFormat::F32, packed.panel_stride);
                 let mut bytes = block_panels::<S>(bytes, FloatFormat::F32, inputs / 4);
                 for _ in 0..inputs / layout.span() {
-                    for line in 0..layout.words(1) * TILE_PANELS {
-                        prefetch(packed.at(0, 0).wrapping_add(STREAM_LEAD + line).cast(), CacheLevel::First);
-                    }
                     if let Some(groups) = layout.groups {
                         for panel in 0..TILE_PANELS {
                             widen_terms(simd, groups, packed.from(panel, 0), terms.add(panel));

@@ -4,8 +4,6 @@
 //! unchanged and spreads any outlier over its whole group. One scale then serves a whole row of weights, and one a group
 //! of activations, so that long runs of products can add up in integers.
 
-use std::ops::Range;
-
 use crate::coding::RUN;
 use crate::{Coding, random_bits};
 
@@ -13,15 +11,12 @@ use crate::{Coding, random_bits};
 pub const GROUP: usize = 128;
 /// Rows are padded with zeros to a multiple of this many numbers, so their last group may be this short.
 pub const SHORT_GROUP: usize = GROUP / 2;
+/// The rotated activations whose products add up in integers.
+pub const BLOCK: usize = 8 * GROUP;
+/// Within a block, no group's scale is smaller than another's by more than this, which keeps those sums within i32.
+pub const SCALE_RANGE: f32 = 128.0;
 /// The largest magnitude of a quantised activation.
 pub const LARGEST: f32 = 127.0;
-
-/// The groups of a row of `width` numbers, once it is padded.
-#[inline]
-pub fn groups(width: usize) -> impl Iterator<Item = Range<usize>> {
-    let padded = width.next_multiple_of(SHORT_GROUP);
-    (0..padded.div_ceil(GROUP)).map(move |group| group * GROUP..padded.min((group + 1) * GROUP))
-}
 
 /// What each number of a group is multiplied by before the Hadamard transform, so that a constant row spreads too.
 pub fn signs() -> [f32; GROUP] {
@@ -47,11 +42,12 @@ pub fn rotate_back(rotated: &[f64]) -> Vec<f64> {
     signed(&hadamard(rotated))
 }
 
-/// `row` rounded to int8, with a scale for each `group` numbers.
-pub fn round_to_int8(row: &[f64], group: usize) -> Vec<f64> {
-    let mut rounded = row.to_vec();
+/// `row` rounded to int8, with a scale for each `group` numbers that is at least `least` of the row's largest.
+pub fn round_to_int8(row: &[f64], group: usize, least: f64) -> Vec<f64> {
+    let largest = |numbers: &[f64]| numbers.iter().fold(f64::MIN_POSITIVE, |largest, x| x.abs().max(largest));
+    let (mut rounded, floor) = (row.to_vec(), least * largest(row));
     for numbers in rounded.chunks_mut(group) {
-        let step = numbers.iter().fold(f64::MIN_POSITIVE, |largest, x| x.abs().max(largest)) / f64::from(LARGEST);
+        let step = largest(numbers).max(floor) / f64::from(LARGEST);
         numbers.iter_mut().for_each(|number| *number = (*number / step).round_ties_even() * step);
     }
     rounded
@@ -59,9 +55,9 @@ pub fn round_to_int8(row: &[f64], group: usize) -> Vec<f64> {
 
 /// A padded row of activations as it is multiplied by weights in `coding`.
 pub fn round_activations(row: &[f64], coding: Coding) -> Vec<f64> {
-    if coding.is_rotated() {
-        rotate_back(&round_to_int8(&hadamard(&signed(row)), GROUP))
-    } else {
-        round_to_int8(row, RUN)
+    if !coding.is_rotated() {
+        return round_to_int8(row, RUN, 0.0);
     }
+    let round = |block| round_to_int8(block, GROUP, SCALE_RANGE.recip().into());
+    rotate_back(&hadamard(&signed(row)).chunks(BLOCK).flat_map(round).collect::<Vec<_>>())
 }

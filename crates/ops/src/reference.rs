@@ -59,7 +59,7 @@ pub fn run(
     for node in plan.nodes() {
         if let (Op::Attention { heads, .. }, true) = (&node.op, in_int8.attention) {
             for input in node.op.inputs() {
-                values[input.0].iter_mut().for_each(|row| *row = round_to_int8(row, heads.size));
+                values[input.0].iter_mut().for_each(|row| *row = round_to_int8(row, heads.size, 0.0));
             }
         }
         let row_at = |position: usize| {

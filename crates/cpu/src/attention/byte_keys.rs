@@ -44,7 +44,7 @@ pub unsafe fn multiply_byte_keys<S: Simd>(
                     far,
                     near: Lookahead::NONE,
                 };
-                let bytes = Bytes::of(product.left, 0, Grouping::Rotated);
+                let bytes = Bytes::of(product.left, Grouping::Rotated);
                 multiply_bytes(simd, &mut product, Grouping::Rotated, &bytes);
                 far = product.far;
             }

@@ -170,6 +170,7 @@ impl Simd for Avx2 {
             both!(_mm256_castsi256_ps, both!(_mm256_add_epi32, products, both!(_mm256_castps_si256, sum)))
         }
 
+        fn to_integers(self, numbers: Halves) -> Halves { both!(_mm256_castsi256_ps, both!(_mm256_cvtps_epi32, numbers)) }
         fn integers_to_f32(self, words: Halves) -> Halves { both!(_mm256_cvtepi32_ps, both!(_mm256_castps_si256, words)) }
 
         fn shift_right(self, words: Halves, bits: usize) -> Halves {

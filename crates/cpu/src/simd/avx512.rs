@@ -173,6 +173,7 @@ impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
             })
         }
 
+        fn to_integers(self, numbers: __m512) -> __m512 { _mm512_castsi512_ps(_mm512_cvtps_epi32(numbers)) }
         fn integers_to_f32(self, words: __m512) -> __m512 { _mm512_cvtepi32_ps(_mm512_castps_si512(words)) }
 
         fn shift_right(self, words: __m512, bits: usize) -> __m512 {

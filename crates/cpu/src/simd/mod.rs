@@ -83,6 +83,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn pack_bytes(self, vectors: [Self::Vector; 4]) -> Self::Vector;
     /// The i32 `sum` plus the four products of each word's unsigned and signed bytes, exactly.
     fn dot_bytes(self, unsigned: Self::Vector, signed: Self::Vector, sum: Self::Vector) -> Self::Vector;
+    /// Words that hold the nearest i32, for numbers within its range.
+    fn to_integers(self, numbers: Self::Vector) -> Self::Vector;
     /// Words that hold i32, as f32.
     fn integers_to_f32(self, words: Self::Vector) -> Self::Vector;
 

@@ -195,6 +195,11 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn to_integers(self, numbers: Lanes) -> Lanes {
+        each(|i| f32::from_bits(numbers[i].round_ties_even() as i32 as u32))
+    }
+
+    #[inline(always)]
     fn integers_to_f32(self, words: Lanes) -> Lanes {
         each(|i| words[i].to_bits() as i32 as f32)
     }

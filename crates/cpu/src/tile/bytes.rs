@@ -17,8 +17,8 @@ use crate::widen::{bytes_of_run, widen_terms};
 /// The lines of [`Bytes::terms`] for each group.
 pub const GROUP_TERM_LINES: usize = 2 * TILE_PANELS;
 
-/// So few rows multiply coded weights as they are. More share the work of widening them.
-pub const FEW_ROWS: usize = 4;
+/// The most rows in a tile that multiplies coded weights as they are.
+pub const CODED_ROWS: usize = 4;
 
 /// The runs of inputs over which products add up in integers.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,9 +44,10 @@ impl Grouping {
 /// What turns the sums of a product of bytes into numbers. Each pointer is for the first group.
 #[derive(Clone, Copy)]
 pub struct Bytes {
-    /// The first row's scales. Those of other rows are as far apart as the rows.
+    /// The first row's scales. Those of other rows are as far apart as the rows. In a rotated block, each but the last
+    /// is divided by the next.
     pub scales: *const f32,
-    /// Its groups' sums: as f32, or if it is rotated as i32 and times -128.
+    /// Its groups' sums. A rotated block has one i32: its sum in units of the first scale, times -128.
     pub sums: *const f32,
     /// `[group][term][panel]`: the weights' scale, and the weight that a byte of 0 stands for.
     pub terms: *const Line,
@@ -55,7 +56,7 @@ pub struct Bytes {
 type Kernel<S> = unsafe fn(S, &mut Product, &Bytes, usize);
 
 /// As [`multiply`](super::multiply), where the left operand's words are signed bytes and the right's unsigned, and the
-/// lines are whole groups.
+/// lines are whole groups from the start of a block.
 #[inline(always)]
 pub unsafe fn multiply_bytes<S: Simd>(simd: S, product: &mut Product, grouping: Grouping, bytes: &Bytes) {
     /// Once they are widened, the codings of one grouping are all alike.
@@ -71,7 +72,7 @@ pub unsafe fn multiply_bytes<S: Simd>(simd: S, product: &mut Product, grouping: 
     for_each_width::<S, _>(kernels, product, |kernel, product, panel| unsafe { kernel(simd, product, bytes, panel) });
 }
 
-/// The same for up to [`FEW_ROWS`] rows, where the right operand is a block of a strip in `coding`. The lines are those
+/// The same for up to [`CODED_ROWS`] rows, where the right operand is a block of a strip in `coding`. The lines are those
 /// that its bytes would fill, and every panel is multiplied.
 #[inline(always)]
 pub unsafe fn multiply_codes<S: Simd>(simd: S, product: &mut Product, coding: Coding, bytes: &Bytes) {
@@ -90,7 +91,7 @@ pub unsafe fn multiply_codes<S: Simd>(simd: S, product: &mut Product, coding: Co
                     }),*]
                 };
             }
-            let kernels: [Kernel<S>; FEW_ROWS] = by_rows!(1 2 3 4);
+            let kernels: [Kernel<S>; CODED_ROWS] = by_rows!(1 2 3 4);
             kernels[self.0 - 1]
         }
     }
@@ -122,12 +123,15 @@ unsafe fn kernel<S: Simd, const CODING: usize, const WIDENED: bool, const ROWS: 
                     // Such a level interleaves every operand of bytes, and the compiler gains by knowing it.
                     (tile.right.panel_stride, tile.right.line_stride) = (1, TILE_PANELS);
                 }
-                if !product.accumulate {
+                if layout.groups.is_some() && !product.accumulate {
                     tile.write([[simd.zero(); PANELS]; ROWS], false);
                 }
                 let mut bytes = Bytes { terms: bytes.terms.wrapping_add(first_panel), ..*bytes };
                 match layout.groups {
-                    None => tile.multiply_rotated(codes, runs, bytes),
+                    None => {
+                        let sums = tile.multiply_rotated(codes, runs, bytes);
+                        tile.write(sums, product.accumulate);
+                    }
                     Some(_) if WIDENED => tile.multiply_grouped(codes, Grouping::of(layout), runs, &mut bytes),
                     Some(groups) => {
                         let mut terms = MaybeUninit::<[Line; LANES * GROUP_TERM_LINES]>::uninit();
@@ -156,13 +160,6 @@ unsafe fn of_row<S: Simd>(simd: S, first: *const f32, row: usize) -> S::Vector {
 
 #[allow(clippy::needless_range_loop, reason = "the indices also address memory")]
 impl<S: Simd, const ROWS: usize, const PANELS: usize> Tile<S, ROWS, PANELS> {
-    #[inline(always)]
-    unsafe fn add_to_total(&self, row: usize, panel: usize, product: S::Vector, scale: S::Vector) {
-        let total = self.total(row, panel);
-        // SAFETY: see the type.
-        unsafe { self.simd.store(total, self.simd.mul_add(product, scale, self.simd.load(total))) };
-    }
-
     /// Adds the products of `count` words of bytes of the current run, from `first` on.
     #[inline(always)]
     unsafe fn add_bytes(&mut self, codes: Layout, sums: &mut [[S::Vector; PANELS]; ROWS], first: usize, count: usize) {
@@ -185,29 +182,45 @@ compiler_fence(SeqCst);
         unrolled!(0 1 2 3 4 5 6 7);
     }
 
+    /// The sums stay in registers throughout: between two groups they change to the units of the later one.
     #[inline(always)]
-    unsafe fn multiply_rotated(&mut self, codes: Layout, runs: usize, Bytes { scales, sums, .. }: Bytes) {
-        let simd = self.simd;
-        for group in 0..runs.div_ceil(GROUP / RUN) {
-            // SAFETY: see the type.
-            unsafe {
-                let mut products = [[simd.zero(); PANELS]; ROWS];
-                for row in 0..ROWS {
-                    products[row] = [of_row(simd, sums.add(group), row); PANELS];
-                }
+    unsafe fn multiply_rotated(
+        &mut self,
+        codes: Layout,
+        runs: usize,
+        Bytes { scales, sums, .. }: Bytes,
+    ) -> [[S::Vector; PANELS]; ROWS] {
+        let (simd, mut products) = (self.simd, [[self.simd.zero(); PANELS]; ROWS]);
+        let last = (runs - 1) / (GROUP / RUN);
+        // SAFETY: see the type.
+        unsafe {
+            for row in 0..ROWS {
+                products[row] = [of_row(simd, sums, row); PANELS];
+            }
+            for group in 0.. {
                 for _ in group * GROUP / RUN..runs.min((group + 1) * GROUP / RUN) {
                     self.prefetch();
                     self.add_bytes(codes, &mut products, 0, RUN_WORDS);
                     self.advance(RUN_WORDS, codes.bits);
                 }
+                if group == last {
+                    break;
+                }
                 for row in 0..ROWS {
-                    let scale = of_row(simd, scales.add(group), row);
-                    for panel in 0..PANELS {
-                        self.add_to_total(row, panel, simd.integers_to_f32(products[row][panel]), scale);
+                    let ratio = of_row(simd, scales.add(group), row);
+                    for product in &mut products[row] {
+                        *product = simd.to_integers(simd.mul(simd.integers_to_f32(*product), ratio));
                     }
                 }
             }
+            for row in 0..ROWS {
+                let scale = of_row(simd, scales.add(last), row);
+                for product in &mut products[row] {
+                    *product = simd.mul(simd.integers_to_f32(*product), scale);
+                }
+            }
         }
+        products
     }
 
     /// It moves `bytes` on past the runs.
@@ -240,12 +253,9 @@ compiler_fence(SeqCst);
                 let (scale, sum) = (of_row(simd, scales, row), of_row(simd, sums, row));
                 for panel in 0..PANELS {
                     let product = simd.mul(simd.integers_to_f32(products[row][panel]), simd.load(terms.add(panel)));
-                    self.add_to_total(
-                        row,
-                        panel,
-                        simd.mul_add(simd.load(terms.add(TILE_PANELS + panel)), sum, product),
-                        scale,
-                    );
+                    let (product, total) =
+                        (simd.mul_add(simd.load(terms.add(TILE_PANELS + panel)), sum, product), self.total(row, panel));
+                    simd.store(total, simd.mul_add(product, scale, simd.load(total)));
                 }
             }
         }

@@ -7,7 +7,7 @@ mod floats;
 
 use std::ops::Range;
 
-pub use bytes::{Bytes, FEW_ROWS, GROUP_TERM_LINES, Grouping, multiply_bytes, multiply_codes};
+pub use bytes::{Bytes, CODED_ROWS, GROUP_TERM_LINES, Grouping, multiply_bytes, multiply_codes};
 pub use floats::multiply;
 use monojog_ops::FloatFormat;
 
@@ -34,7 +34,13 @@ pub const fn tile_panels<S: Simd>(rows: usize) -> usize {
 /// `rows` cut into the fewest tiles, of nearly equal height.
 #[inline(always)]
 pub fn row_tiles<S: Simd>(rows: Range<usize>) -> impl ExactSizeIterator<Item = Range<usize>> {
-    let tiles = rows.len().div_ceil(S::TILE_ROWS);
+    tiles_of(rows, S::TILE_ROWS)
+}
+
+/// The same, with at most `tallest` rows in each.
+#[inline(always)]
+pub fn tiles_of(rows: Range<usize>, tallest: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
+    let tiles = rows.len().div_ceil(tallest);
     let (height, taller) = (rows.len() / tiles.max(1), rows.len() % tiles.max(1));
     let start = move |tile: usize| rows.start + tile * height + tile.min(taller);
     (0..tiles).map(move |tile| start(tile)..start(tile + 1))
