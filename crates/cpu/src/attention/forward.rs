@@ -11,7 +11,7 @@ use monojog_ops::FloatFormat;
 
 use super::partial::Partial;
 use super::products::{BLOCK_KEYS, Keys, Operand, mix_values, multiply_keys, score_vectors};
-use super::scores::{Kernel, Query, ScoreRow, Sight, blocks, hull, largest};
+use super::scores::{Kernel, Query, ScoreRow, Sight, blocks, hull, largest, whole_blocks};
 use crate::memory::{Scratch, Shared};
 use crate::pool::Pool;
 use crate::quant::Input;
@@ -143,6 +143,8 @@ pub struct Tile<'a> {
     pub queries: &'a [Query<'a>],
     sights: &'a [Sight],
     pub keys: Range<usize>,
+    /// Whether each row sees the whole block, with no mask.
+    is_whole: bool,
     values: &'a Operand,
 }
 
@@ -181,23 +183,29 @@ impl<'a, S: Simd, G: Group> Pass<'a, S, G> {
         let (simd, count) = (self.simd, self.queries.len());
         let (format, width) = self.group.query_form(self.kernel).buffer(self.kernel.key_size);
         let left = Rows::blocked(left.as_mut_ptr(), format, count, width);
-        let mut sights = Vec::with_capacity(count);
+        let (mut sights, whole) = (Vec::with_capacity(count), whole_blocks(&self.queries));
         // SAFETY: the group vouches for its queries, and its operands hold every key that a tile sees.
         unsafe {
             for (index, query) in self.queries.iter().enumerate() {
                 self.group.load(simd, query, &left, index);
             }
             for block in blocks.take_while(|_| !watch.is_stopped()) {
-                sights.clear();
-                sights.extend(self.queries.iter().map(|query| query.sight(block)));
-                let Some(seen) = hull(sights.iter().map(|sight| &sight.keys)) else { continue };
+                let is_whole = whole.contains(&block);
+                if sights.is_empty() || !is_whole || block == whole.start {
+                    sights.clear();
+                    sights.extend(self.queries.iter().map(|query| query.sight(block)));
+                }
+                let seen_by = |sights: &[Sight]| {
+                    if is_whole { Some(0..BLOCK_KEYS) } else { hull(sights.iter().map(|sight| &sight.keys)) }
+                };
+                let Some(seen) = seen_by(&sights) else { continue };
                 let (mut right, mut values) = self.group.block(simd, block, seen, packed);
                 for (index, rows) in row_tiles::<S>(0..count).enumerate() {
                     let (queries, sights) = (&self.queries[rows.clone()], &sights[rows.clone()]);
-                    let Some(keys) = hull(sights.iter().map(|sight| &sight.keys)) else { continue };
+                    let Some(keys) = seen_by(sights) else { continue };
                     multiply_keys(simd, &left, rows.clone(), &right, keys.clone(), scores);
                     visit(
-                        &Tile { index, first_row: rows.start, block, queries, sights, keys, values: &values },
+                        &Tile { index, first_row: rows.start, block, queries, sights, keys, is_whole, values: &values },
                         scores,
                     );
                     values.ahead = Operand::NOTHING_AHEAD;
@@ -231,7 +239,12 @@ impl<'a, S: Simd, G: Group> Pass<'a, S, G> {
                     |tile, scores| {
                         let mut own = Partial::new(&mut result[tile.index * lines..][..lines], kernel);
                         let (mut later, is_first) = (Partial::new(later, kernel), own.is_empty());
-                        attend_tile(simd, kernel, tile, scores, if is_first { &mut own } else { &mut later });
+                        let partial = if is_first { &mut own } else { &mut later };
+                        if tile.is_whole && kernel.only_scales() && kernel.dropout.is_none() {
+                            attend_tile::<S, true>(simd, kernel, tile, scores, partial);
+                        } else {
+                            attend_tile::<S, false>(simd, kernel, tile, scores, partial);
+                        }
                         if !is_first {
                             own.merge(simd, &later, tile.queries.len());
                         }
@@ -291,38 +304,40 @@ impl<'a, S: Simd, G: Group> Pass<'a, S, G> {
     }
 }
 
-/// The softmax of a tile's scores within their block, and the mix of the block's values.
+/// The softmax of a tile's scores within their block, and the mix of the block's values. A `PLAIN` tile is whole, and its
+/// scores are only scaled; knowing that changes no result.
 #[inline(always)]
-unsafe fn attend_tile<S: Simd>(
+unsafe fn attend_tile<S: Simd, const PLAIN: bool>(
     simd: S,
     kernel: &Kernel,
     tile: &Tile<'_>,
     scores: &mut [Line],
     partial: &mut Partial<'_>,
 ) {
-    let (rows, vectors) = (tile.queries.len(), score_vectors(&tile.keys));
-    let (mut factors, mut by_lane) = (simd.zero(), [Line::default(); 6]);
+    let (rows, keys) = (tile.queries.len(), if PLAIN { 0..BLOCK_KEYS } else { tile.keys.clone() });
+    let vectors = score_vectors(&keys);
+    let (mut factors, mut by_lane) = (simd.splat(kernel.scale), [Line::default(); 6]);
     for (row, scores) in scores.chunks_exact_mut(ROW_LINES).take(rows).enumerate() {
-        // SAFETY: as for `forward`.
-        factors =
-            simd.select(1 << row, simd.splat(unsafe { tile.row(row).finish(simd, kernel, scores, None) }), factors);
+        if !PLAIN {
+            // SAFETY: as for `forward`.
+            factors =
+                simd.select(1 << row, simd.splat(unsafe { tile.row(row).finish(simd, kernel, scores, None) }), factors);
+        }
         by_lane[row] = simd.line(largest(simd, &scores[vectors.clone()]));
     }
     let (peaks, exponents) =
         (simd.line(simd.fold_rows::<true>(&by_lane)), simd.line(simd.mul(factors, simd.splat(LOG2_E))));
     for (row, scores) in scores.chunks_exact_mut(ROW_LINES).take(rows).enumerate() {
-        let (score_row, peak, factor) = (tile.row(row), peaks.0[row], exponents.0[row]);
-        by_lane[row] = simd.line(match kernel.dropout {
-            None => weigh::<S, false>(simd, kernel, &score_row, scores, peak, factor),
-            Some(_) => weigh::<S, true>(simd, kernel, &score_row, scores, peak, factor),
+        let (score_row, peak, factor) = (ScoreRow { keys: &keys, ..tile.row(row) }, peaks.0[row], exponents.0[row]);
+        by_lane[row] = simd.line(match !PLAIN && kernel.dropout.is_some() {
+            false => weigh::<S, false>(simd, kernel, &score_row, scores, peak, factor),
+            true => weigh::<S, true>(simd, kernel, &score_row, scores, peak, factor),
         });
     }
     let totals = simd.line(simd.fold_rows::<false>(&by_lane));
     let weights = Rows::blocked(scores.as_mut_ptr(), kernel.activations, rows, BLOCK_KEYS);
     // SAFETY: every key up to the next whole pair has a weight.
-    unsafe {
-        mix_values(simd, (&weights, rows), tile.values, tile.keys.clone(), (partial.mixed, partial.panels), false)
-    };
+    unsafe { mix_values(simd, (&weights, rows), tile.values, keys, (partial.mixed, partial.panels), false) };
 
     let saw_nothing = simd.equal(simd.read(&totals), simd.zero());
     let largest = simd.select(saw_nothing, simd.splat(f32::MIN), simd.mul(simd.read(&peaks), factors));

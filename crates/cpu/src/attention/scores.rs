@@ -21,6 +21,14 @@ pub struct Kernel {
     pub dropout: Option<Dropout>,
 }
 
+impl Kernel {
+    /// Whether unmasked scores are the products times a positive factor.
+    #[inline(always)]
+    pub fn only_scales(&self) -> bool {
+        self.softcap.is_none() && self.scale >= f32::MIN_POSITIVE
+    }
+}
+
 /// One row of attention.
 #[derive(Clone)]
 pub struct Query<'a> {
@@ -65,6 +73,17 @@ pub fn hull<'a>(runs: impl Iterator<Item = &'a Range<usize>>) -> Option<Range<us
     (start < end).then_some(start / PAIR_KEYS * PAIR_KEYS..end)
 }
 
+/// The blocks of which all `queries` see every key, with no mask.
+pub fn whole_blocks(queries: &[Query<'_>]) -> Range<usize> {
+    queries.iter().fold(0..usize::MAX, |whole, Query { keys, mask, .. }| {
+        whole.start.max(keys.start.div_ceil(BLOCK_KEYS))..if mask.is_some() {
+            0
+        } else {
+            whole.end.min(keys.end / BLOCK_KEYS)
+        }
+    })
+}
+
 /// The blocks that `keys` falls in.
 pub fn blocks(keys: Option<Range<usize>>) -> Range<usize> {
     keys.map_or(0..0, |keys| keys.start / BLOCK_KEYS..keys.end.div_ceil(BLOCK_KEYS))
@@ -93,8 +112,7 @@ impl ScoreRow<'_> {
         scores: &mut [Line],
         slopes: Option<&mut [Line]>,
     ) -> f32 {
-        let is_plain = !self.sight.is_masked && kernel.softcap.is_none() && kernel.scale >= f32::MIN_POSITIVE;
-        let factor = match is_plain {
+        let factor = match !self.sight.is_masked && kernel.only_scales() {
             true => kernel.scale,
             false => simd.enter(
                 #[inline(always)]

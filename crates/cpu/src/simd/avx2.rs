@@ -90,8 +90,14 @@ impl Simd for Avx2 {
             both!(_mm256_round_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>, a)
         }
 
+        fn fraction(self, a: Halves) -> Halves {
+            let a = self.max(self.splat(-200.0), a);
+            self.sub(a, both!(_mm256_floor_ps, a))
+        }
+
         fn scale(self, a: Halves, n: Halves) -> Halves {
-            let biased = self.min(self.max(self.add(n, self.splat(127.0)), self.zero()), self.splat(255.0));
+            let whole = both!(_mm256_floor_ps, self.max(self.splat(-200.0), n));
+            let biased = self.min(self.max(self.add(whole, self.splat(127.0)), self.zero()), self.splat(255.0));
             let exponents = both!(_mm256_slli_epi32::<23>, both!(_mm256_cvtps_epi32, biased));
             self.mul(a, both!(_mm256_castsi256_ps, exponents))
         }

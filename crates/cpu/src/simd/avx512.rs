@@ -91,6 +91,7 @@ impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
         fn max(self, a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
         fn min(self, a: __m512, b: __m512) -> __m512 { _mm512_min_ps(a, b) }
         fn round(self, a: __m512) -> __m512 { _mm512_roundscale_ps::<NEAREST>(a) }
+        fn fraction(self, a: __m512) -> __m512 { _mm512_reduce_ps::<{ _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC }>(a) }
         fn scale(self, a: __m512, n: __m512) -> __m512 { _mm512_scalef_ps(a, n) }
         fn select(self, mask: u16, set: __m512, clear: __m512) -> __m512 { _mm512_mask_mov_ps(clear, mask, set) }
         fn equal(self, a: __m512, b: __m512) -> u16 { _mm512_cmp_ps_mask::<_CMP_EQ_OQ>(a, b) }

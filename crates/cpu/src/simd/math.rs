@@ -6,11 +6,11 @@ use monojog_ops::Activation;
 
 use super::Simd;
 
-/// Minimax fits of 2ˣ on ±½ with a constant term of exactly 1, highest power first.
+/// Minimax fits of 2ˣ from 0 to 1 with a constant term of exactly 1, highest power first.
 #[allow(clippy::approx_constant, reason = "the fitted coefficient is near ln 2, not equal to it")]
-pub const EXP2_FOR_F32: [f32; 6] = [0.001_326_472_7, 0.009_671_513, 0.055_507_336, 0.240_222_42, 0.693_147, 1.0];
+pub const EXP2_FOR_F32: [f32; 6] = [0.001_867_129_8, 0.009_017_031, 0.055_799_913, 0.240_164_44, 0.693_151_3, 1.0];
 /// Its relative error of 1e-4 is a twentieth of the rounding to bf16 that follows.
-pub const EXP2_FOR_BF16: [f32; 4] = [0.055_008_93, 0.242_210_97, 0.693_282_9, 1.0];
+pub const EXP2_FOR_BF16: [f32; 4] = [0.077_066_414, 0.227_645_68, 0.695_116_64, 1.0];
 
 #[inline(always)]
 fn polynomial<S: Simd, const TERMS: usize>(simd: S, coefficients: [f32; TERMS], x: S::Vector) -> S::Vector {
@@ -24,9 +24,7 @@ fn polynomial<S: Simd, const TERMS: usize>(simd: S, coefficients: [f32; TERMS], 
 /// 2ˣ for x below 256: exactly 1 at 0, exactly 0 at -∞, and NaN at NaN.
 #[inline(always)]
 pub fn exp2<S: Simd, const TERMS: usize>(simd: S, fit: [f32; TERMS], x: S::Vector) -> S::Vector {
-    let x = simd.max(simd.splat(-200.0), x);
-    let whole = simd.round(x);
-    simd.scale(polynomial(simd, fit, simd.sub(x, whole)), whole)
+    simd.scale(polynomial(simd, fit, simd.fraction(x)), x)
 }
 
 /// (e²ˣ - 1) / (e²ˣ + 1), with the numerator formed so that it keeps its precision near 0.

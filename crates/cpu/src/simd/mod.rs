@@ -54,7 +54,9 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn min(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// The nearest integer, for numbers below 2²².
     fn round(self, a: Self::Vector) -> Self::Vector;
-    /// a·2ⁿ for `a` near 1 and an integer `n` within ±256. It may give 0 in place of a subnormal.
+    /// What a number below 2²² has above the next integer down: finite at -∞, and NaN at NaN.
+    fn fraction(self, a: Self::Vector) -> Self::Vector;
+    /// a·2ⁿ for `a` near 1, with `n` rounded down. It may give 0 in place of a subnormal.
     fn scale(self, a: Self::Vector, n: Self::Vector) -> Self::Vector;
     /// Lane `i` of `set` where bit `i` of `mask` is set, else of `clear`.
     fn select(self, mask: u16, set: Self::Vector, clear: Self::Vector) -> Self::Vector;

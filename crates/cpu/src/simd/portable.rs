@@ -43,6 +43,14 @@ fn bf16_bits(number: f32) -> u32 {
     if number.is_nan() { 0x7fc0 } else { (bits + 0x7fff + (bits >> 16 & 1)) >> 16 }
 }
 
+/// The next integer down, or -200 if that is more.
+#[inline(always)]
+fn floor(a: Lanes) -> Lanes {
+    let a = Portable.max([-200.0; LANES], a);
+    let nearest = Portable.round(a);
+    each(|i| if nearest[i] > a[i] { nearest[i] - 1.0 } else { nearest[i] })
+}
+
 impl Simd for Portable {
     type Vector = Lanes;
 
@@ -101,9 +109,14 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn fraction(self, a: Lanes) -> Lanes {
+        self.sub(self.max(self.splat(-200.0), a), floor(a))
+    }
+
+    #[inline(always)]
     fn scale(self, a: Lanes, n: Lanes) -> Lanes {
         // Adding 2²³ moves the biased exponent into the low bits.
-        let biased = self.min(self.max(self.add(n, self.splat(127.0)), self.zero()), self.splat(255.0));
+        let biased = self.min(self.max(self.add(floor(n), self.splat(127.0)), self.zero()), self.splat(255.0));
         each(|i| a[i] * f32::from_bits((biased[i] + (1 << 23) as f32).to_bits() << 23))
     }
 
