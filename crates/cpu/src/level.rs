@@ -14,7 +14,9 @@ pub struct Level(pub(crate) Token);
 pub(crate) enum Token {
     Portable(Portable),
     #[cfg(target_arch = "x86_64")]
-    Avx2(Avx2),
+    Avx2(Avx2<false>),
+    #[cfg(target_arch = "x86_64")]
+    Avx2Vnni(Avx2<true>),
     #[cfg(target_arch = "x86_64")]
     Avx512(Avx512<false, false>),
     #[cfg(target_arch = "x86_64")]
@@ -30,6 +32,8 @@ macro_rules! with_simd {
             $crate::level::Token::Portable($simd) => $body,
             #[cfg(target_arch = "x86_64")]
             $crate::level::Token::Avx2($simd) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::level::Token::Avx2Vnni($simd) => $body,
             #[cfg(target_arch = "x86_64")]
             $crate::level::Token::Avx512($simd) => $body,
             #[cfg(target_arch = "x86_64")]
@@ -61,6 +65,8 @@ impl Level {
             #[cfg(target_arch = "x86_64")]
             Avx2::detect().map(Token::Avx2),
             #[cfg(target_arch = "x86_64")]
+            Avx2::detect().map(Token::Avx2Vnni),
+            #[cfg(target_arch = "x86_64")]
             Avx512::detect().map(Token::Avx512),
             #[cfg(target_arch = "x86_64")]
             Avx512::detect().map(Token::Avx512Vnni),
@@ -91,6 +97,8 @@ impl Level {
             Token::Portable(_) => "portable",
             #[cfg(target_arch = "x86_64")]
             Token::Avx2(_) => "avx2",
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx2Vnni(_) => "avx2-vnni",
             #[cfg(target_arch = "x86_64")]
             Token::Avx512(_) | Token::Avx512Vnni(_) => "avx512",
             #[cfg(target_arch = "x86_64")]

@@ -104,7 +104,8 @@ impl fmt::Display for WeightFormat {
 pub enum CacheFormat {
     /// As numbers.
     Float(FloatFormat),
-    /// In eight bits, with a scale for each head of each token. Queries are rounded to eight bits too.
+    /// In eight bits, with a scale for each head of each token. Queries are rounded to eight bits too, and the
+    /// weights of attention to sixteen.
     Int8,
 }
 

@@ -9,6 +9,7 @@ use std::slice;
 
 use monojog_ops::FloatFormat;
 
+use super::bytes::{Gains, mix_byte_values};
 use super::partial::Partial;
 use super::products::{BLOCK_KEYS, Keys, Operand, mix_values, multiply_keys, score_vectors};
 use super::scores::{Kernel, Query, ScoreRow, Sight, blocks, hull, largest, whole_blocks};
@@ -23,6 +24,8 @@ use crate::watch::Watch;
 
 /// With fewer groups than this for each thread, threads share a group by taking its blocks of keys.
 const GROUPS_PER_THREAD: usize = 4;
+/// The items that each thread then gets.
+const ITEMS_PER_THREAD: usize = 16;
 /// The most lines of partial results that such sharing may keep.
 const MOST_PARTIAL_LINES: usize = 1 << 18;
 
@@ -87,7 +90,7 @@ pub unsafe fn forward<S: Simd, G: Group>(
             let group = group(item);
             let pass = Pass::new(simd, kernel, &group);
             // SAFETY: as for this function.
-            unsafe { pass.write(pass.attend(pass.blocks.clone(), scratch, watch)) };
+            unsafe { pass.write(pass.attend(pass.blocks.clone(), scratch, watch, None)) };
         }
     });
 }
@@ -100,11 +103,15 @@ unsafe fn share_blocks<S: Simd, G: Group>(
 ) {
     // Each group's partials are `[block][tile]`, with one block even if it sees none.
     let (mut items, mut places, mut total) = (Vec::new(), Vec::new(), 0);
+    let item_blocks =
+        passes.iter().map(|pass| pass.blocks.len()).sum::<usize>().div_ceil(ITEMS_PER_THREAD * pool.threads());
     for pass in passes {
-        let start = total;
-        for block in pass.blocks.start..pass.blocks.end.max(1) {
-            items.push((pass, block, total));
-            total += pass.result_lines();
+        let (start, end) = (total, pass.blocks.end.max(1));
+        for first in (pass.blocks.start..end).step_by(item_blocks) {
+            let blocks = first..end.min(first + item_blocks);
+            let lines = total..total + blocks.len() * pass.result_lines();
+            total = lines.end;
+            items.push((pass, blocks, lines));
         }
         places.push(start..total);
     }
@@ -113,9 +120,13 @@ unsafe fn share_blocks<S: Simd, G: Group>(
     // SAFETY: in each job, items have different parts of `partials` and of the output.
     unsafe {
         pool.run(items.len(), &|item, scratch| {
-            let (pass, block, start) = items[item];
-            let result = pass.attend(block..block + 1, scratch, watch);
-            partials.at(start).copy_from_nonoverlapping(result.as_ptr(), result.len());
+            let (pass, blocks, lines) = &items[item];
+            pass.attend(
+                blocks.clone(),
+                scratch,
+                watch,
+                Some(slice::from_raw_parts_mut(partials.at(lines.start), lines.len())),
+            );
         });
         pool.run(passes.len(), &|item, _| {
             let own = slice::from_raw_parts_mut(partials.at(places[item].start), places[item].len());
@@ -221,11 +232,20 @@ impl<'a, S: Simd, G: Group> Pass<'a, S, G> {
         self.queries.len().div_ceil(S::TILE_ROWS) * Partial::lines::<S>(self.kernel)
     }
 
-    /// Attends over `blocks`, and returns a partial for each tile.
-    unsafe fn attend<'s>(&self, blocks: Range<usize>, scratch: &'s mut Scratch, watch: &Watch<'_>) -> &'s mut [Line] {
+    /// Attends over `blocks`, and returns a partial for each tile. Given room to keep them `apart`, it has one for each
+    /// block of each tile.
+    unsafe fn attend<'s>(
+        &self,
+        blocks: Range<usize>,
+        scratch: &'s mut Scratch,
+        watch: &Watch<'_>,
+        apart: Option<&'s mut [Line]>,
+    ) -> &'s mut [Line] {
         let (simd, kernel, lines) = (self.simd, self.kernel, Partial::lines::<S>(self.kernel));
         let [left, packed, scores] = self.working_lines();
         let [left, packed, scores, later, result] = scratch.split([left, packed, scores, lines, self.result_lines()]);
+        let (first_block, block_lines) = (blocks.start, apart.as_ref().map_or(0, |_| self.result_lines()));
+        let result = apart.unwrap_or(result);
         result.chunks_exact_mut(lines).for_each(|partial| Partial::new(partial, kernel).set_empty(true));
         simd.enter(
             #[inline(always)]
@@ -237,7 +257,10 @@ impl<'a, S: Simd, G: Group> Pass<'a, S, G> {
                     watch,
                     #[inline(always)]
                     |tile, scores| {
-                        let mut own = Partial::new(&mut result[tile.index * lines..][..lines], kernel);
+                        let mut own = Partial::new(
+                            &mut result[(tile.block - first_block) * block_lines + tile.index * lines..][..lines],
+                            kernel,
+                        );
                         let (mut later, is_first) = (Partial::new(later, kernel), own.is_empty());
                         let partial = if is_first { &mut own } else { &mut later };
                         if tile.is_whole && kernel.only_scales() && kernel.dropout.is_none() {
@@ -327,18 +350,35 @@ unsafe fn attend_tile<S: Simd, const PLAIN: bool>(
     }
     let (peaks, exponents) =
         (simd.line(simd.fold_rows::<true>(&by_lane)), simd.line(simd.mul(factors, simd.splat(LOG2_E))));
-    for (row, scores) in scores.chunks_exact_mut(ROW_LINES).take(rows).enumerate() {
-        let (score_row, peak, factor) = (ScoreRow { keys: &keys, ..tile.row(row) }, peaks.0[row], exponents.0[row]);
-        by_lane[row] = simd.line(match !PLAIN && kernel.dropout.is_some() {
-            false => weigh::<S, false>(simd, kernel, &score_row, scores, peak, factor),
-            true => weigh::<S, true>(simd, kernel, &score_row, scores, peak, factor),
-        });
+    let (score_rows, mixed) =
+        (scores.chunks_exact_mut(ROW_LINES).take(rows).enumerate(), (&mut *partial.mixed, partial.panels));
+    // SAFETY: the values hold every key that the tile sees, and each key up to the next whole pair gets a weight.
+    unsafe {
+        if let Some(scales) = &tile.values.scales {
+            let (mut gains, mut units) = (Gains::new(simd, scales, tile.sights[0].keys.end), [0.0; 6]);
+            for (row, scores) in score_rows {
+                if !PLAIN && row > 0 && tile.sights[row].keys != tile.sights[row - 1].keys {
+                    gains = Gains::new(simd, scales, tile.sights[row].keys.end);
+                }
+                (by_lane[row], units[row]) =
+                    (simd.line(gains.weigh(simd, scores, &keys, peaks.0[row], exponents.0[row])), gains.unit);
+            }
+            mix_byte_values(simd, (scores, &units[..rows]), tile.values, keys, mixed);
+        } else {
+            for (row, scores) in score_rows {
+                let (score_row, peak, factor) =
+                    (ScoreRow { keys: &keys, ..tile.row(row) }, peaks.0[row], exponents.0[row]);
+                by_lane[row] = simd.line(match !PLAIN && kernel.dropout.is_some() {
+                    false => weigh::<S, false>(simd, kernel, &score_row, scores, peak, factor),
+                    true => weigh::<S, true>(simd, kernel, &score_row, scores, peak, factor),
+                });
+            }
+            let weights = Rows::blocked(scores.as_mut_ptr(), kernel.activations, rows, BLOCK_KEYS);
+            mix_values(simd, (&weights, rows), tile.values, keys, mixed, false);
+        }
     }
-    let totals = simd.line(simd.fold_rows::<false>(&by_lane));
-    let weights = Rows::blocked(scores.as_mut_ptr(), kernel.activations, rows, BLOCK_KEYS);
-    // SAFETY: every key up to the next whole pair has a weight.
-    unsafe { mix_values(simd, (&weights, rows), tile.values, keys, (partial.mixed, partial.panels), false) };
 
+    let totals = simd.line(simd.fold_rows::<false>(&by_lane));
     let saw_nothing = simd.equal(simd.read(&totals), simd.zero());
     let largest = simd.select(saw_nothing, simd.splat(f32::MIN), simd.mul(simd.read(&peaks), factors));
     (*partial.largest, *partial.total) = (simd.line(largest), totals);

@@ -30,7 +30,7 @@
 //! # Ok::<(), monojog_cpu::attention::Error>(())
 //! ```
 
-mod byte_keys;
+mod bytes;
 mod forward;
 mod mask;
 pub(crate) mod paged;

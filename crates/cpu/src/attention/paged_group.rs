@@ -9,12 +9,15 @@ use super::paged::PagedAttention;
 use super::products::{BLOCK_KEYS, BLOCK_PAGES, Keys, Operand};
 use super::scores::{Kernel, Query};
 use crate::batch::Sequence;
-use crate::cache::{ANCHORS, ByteLayout, FloatLayout, HeadLayout};
-use crate::pack::{Panels, line_depth};
+use crate::cache::{ANCHORS, ByteLayout, HeadLayout};
+use crate::memory::Shared;
 use crate::quant::{Input, quantise_rotated};
 use crate::rotation::GROUP_VECTORS;
 use crate::rows::{BLOCK_WORDS, Rows, vectors};
 use crate::simd::{LANES, Line, Simd};
+
+/// How many products ahead of its own a page is prefetched.
+const LEAD_PAGES: usize = 1;
 
 /// The head in each page of a block, and the tokens that it holds.
 type BlockHeads = [(*mut Line, usize); BLOCK_PAGES];
@@ -50,76 +53,58 @@ impl PagedGroup<'_> {
         })
     }
 
-    /// The scratch lines of one page of widened values.
-    fn widened_lines(&self, layout: ByteLayout) -> usize {
-        PAGE_TOKENS / line_depth(self.attention.activations) * layout.value_panels()
-    }
-
-    /// Keys are prefetched while their values are widened, and the next block's values during both products.
+    /// Writes each query's products with the anchors in `first_head`.
     #[inline(always)]
-    unsafe fn byte_block<S: Simd>(
-        &self,
-        simd: S,
-        layout: ByteLayout,
-        [own, next]: [BlockHeads; 2],
-        keys: Range<usize>,
-        scratch: &mut [Line],
-    ) -> (Keys<'_>, Operand) {
-        let (widened, overlaps) = scratch.split_at_mut(BLOCK_PAGES * self.widened_lines(layout));
-        let (widened, overlaps): (_, &mut [[f32; ANCHORS]]) =
-            (widened.as_mut_ptr(), bytemuck::cast_slice_mut(overlaps));
-        let pages: [Panels; BLOCK_PAGES] = std::array::from_fn(|page| {
-            let start = widened.wrapping_add(page * self.widened_lines(layout));
-            Panels::interleaved(start, self.attention.activations, layout.value_panels())
-        });
-        // SAFETY: the pages hold their tokens, the first has the anchors, and each head lies within its row.
-        unsafe {
-            for (&(head, tokens), &to) in own.iter().zip(&pages).take(keys.end.div_ceil(PAGE_TOKENS)) {
-                layout.widen_values(simd, head, tokens, to);
-            }
-            for (place, overlaps) in self.places.iter().zip(&mut *overlaps) {
-                let ([row, column], mut sums) = (self.place(place), [simd.zero(); ANCHORS]);
-                for (offset, count) in vectors(layout.size) {
+    unsafe fn overlaps<S: Simd>(&self, simd: S, layout: ByteLayout, first_head: *mut Line, to: &mut [[f32; ANCHORS]]) {
+        for (place, overlaps) in self.places.iter().zip(to) {
+            let ([row, column], mut sums) = (self.place(place), [simd.zero(); ANCHORS]);
+            for (offset, count) in vectors(layout.size) {
+                // SAFETY: the head lies within its row, and a block's first page has its anchors.
+                unsafe {
                     let query = self.attention.query.load(simd, row, column + offset, count);
                     for (index, sum) in sums.iter_mut().enumerate() {
-                        *sum = simd.mul_add(query, simd.load(layout.anchor(own[0].0, index).add(offset / LANES)), *sum);
+                        *sum =
+                            simd.mul_add(query, simd.load(layout.anchor(first_head, index).add(offset / LANES)), *sum);
                     }
                 }
-                for (overlap, sum) in overlaps.iter_mut().zip(sums) {
-                    *overlap = simd.sum_lanes(sum);
-                }
+            }
+            for (overlap, sum) in overlaps.iter_mut().zip(sums) {
+                *overlap = simd.sum_lanes(sum);
             }
         }
-        let half_of_next = |half: usize| {
-            next.map(|(head, tokens)| {
-                let bytes = tokens.min(1) * layout.value_lines(tokens) * size_of::<Line>() / 2;
-                (layout.value_scales(head).cast_const().cast::<u8>().wrapping_add(half * bytes), bytes)
-            })
-        };
-        let operand =
-            Operand { pages: own.map(|(head, _)| layout.keys(head)), run: PAGE_TOKENS, ahead: half_of_next(0) };
-        (
-            Keys::Bytes { operand, overlaps: overlaps.as_ptr() },
-            Operand { pages, run: PAGE_TOKENS, ahead: half_of_next(1) },
-        )
     }
 }
 
-/// A page's values are prefetched during its keys' product, and the next block's keys during its values'.
-fn float_block<'a>(layout: FloatLayout, [own, next]: [BlockHeads; 2]) -> (Keys<'a>, Operand) {
-    let value_bytes =
-        |tokens: usize| tokens.div_ceil(line_depth(layout.format)) * layout.value_panels() * size_of::<Line>();
-    let key_bytes = |tokens: usize| tokens.min(1) * layout.key_lines() * size_of::<Line>();
-    let keys = Operand {
-        pages: own.map(|(head, _)| layout.keys(head)),
-        run: PAGE_TOKENS,
-        ahead: own.map(|(head, tokens)| (layout.values(head).at(0, 0).cast_const().cast(), value_bytes(tokens))),
+/// The keys and the values of a block. Each page's product prefetches what a later one reads.
+#[inline(always)]
+fn operands(layout: HeadLayout, [own, next]: [BlockHeads; 2]) -> [Operand; 2] {
+    let parts = [(own, false), (own, true), (next, false)].map(|(heads, of_values)| {
+        heads.map(|(head, tokens)| {
+            let lines = if tokens == 0 {
+                0..0
+            } else if of_values {
+                layout.value_lines(tokens)
+            } else {
+                layout.key_lines()
+            };
+            (head.wrapping_add(lines.start).cast_const().cast(), lines.len() * size_of::<Line>())
+        })
+    });
+    let ahead = |first: usize| std::array::from_fn(|page| parts.as_flattened()[first + page + LEAD_PAGES]);
+    let (keys, values, scales) = match layout {
+        HeadLayout::Float(layout) => {
+            (own.map(|(head, _)| layout.keys(head)), own.map(|(head, _)| layout.values(head)), None)
+        }
+        HeadLayout::Int8(layout) => (
+            own.map(|(head, _)| layout.keys(head)),
+            own.map(|(head, _)| layout.values(head)),
+            Some(own.map(|(head, _)| Shared::new(layout.value_scales(head)))),
+        ),
     };
-    let ahead = next.map(|(head, tokens)| (head.cast_const().cast(), key_bytes(tokens)));
-    (
-        Keys::Packed { operand: keys, chain: BLOCK_WORDS },
-        Operand { pages: own.map(|(head, _)| layout.values(head)), run: PAGE_TOKENS, ahead },
-    )
+    [
+        Operand { pages: keys, run: PAGE_TOKENS, ahead: ahead(0), scales: None },
+        Operand { pages: values, run: PAGE_TOKENS, ahead: ahead(BLOCK_PAGES), scales },
+    ]
 }
 
 impl Group for PagedGroup<'_> {
@@ -138,12 +123,7 @@ impl Group for PagedGroup<'_> {
     }
 
     fn packing_lines(&self) -> usize {
-        match self.layout() {
-            HeadLayout::Float(_) => 0,
-            HeadLayout::Int8(layout) => {
-                BLOCK_PAGES * self.widened_lines(layout) + (self.places.len() * ANCHORS).div_ceil(LANES)
-            }
-        }
+        (self.places.len() * ANCHORS).div_ceil(LANES)
     }
 
     fn query_form(&self, kernel: &Kernel) -> Input {
@@ -185,18 +165,21 @@ impl Group for PagedGroup<'_> {
         &self,
         simd: S,
         block: usize,
-        keys: Range<usize>,
+        _: Range<usize>,
         scratch: &mut [Line],
     ) -> (Keys<'_>, Operand) {
         let heads = [self.heads(block), self.heads(block + 1)];
-        match self.layout() {
-            HeadLayout::Float(layout) => float_block(layout, heads),
-            HeadLayout::Int8(layout) => simd.enter(
-                #[inline(always)]
-                // SAFETY: as for this function.
-                || unsafe { self.byte_block(simd, layout, heads, keys, scratch) },
-            ),
-        }
+        let [operand, values] = operands(self.layout(), heads);
+        let HeadLayout::Int8(layout) = self.layout() else {
+            return (Keys::Packed { operand, chain: BLOCK_WORDS }, values);
+        };
+        let overlaps = bytemuck::cast_slice_mut(scratch);
+        simd.enter(
+            #[inline(always)]
+            // SAFETY: as for this function.
+            || unsafe { self.overlaps(simd, layout, heads[0][0].0, overlaps) },
+        );
+        (Keys::Bytes { operand, overlaps: overlaps.as_ptr() }, values)
     }
 
     #[inline(always)]

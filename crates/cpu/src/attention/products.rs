@@ -4,8 +4,9 @@ use std::ops::Range;
 
 use monojog_ops::{FloatFormat, MatrixView, PAGE_TOKENS};
 
-use super::byte_keys::multiply_byte_keys;
+use super::bytes::multiply_byte_keys;
 use crate::cache::ANCHORS;
+use crate::memory::Shared;
 use crate::pack::{Panels, line_depth};
 use crate::prefetch::{CacheLevel, Lookahead, prefetch};
 use crate::rows::{BLOCK_WORDS, ROW_LINES, Rows};
@@ -27,6 +28,8 @@ pub struct Operand {
     pub run: usize,
     /// The bytes to prefetch while each page is multiplied.
     pub ahead: [(*const u8, usize); BLOCK_PAGES],
+    /// Each page's scales, if it holds values in eight bits.
+    pub scales: Option<[Shared<Line>; BLOCK_PAGES]>,
 }
 
 impl Operand {
@@ -106,7 +109,7 @@ pub unsafe fn multiply_keys<S: Simd>(
     let scores = scores[..rows.len() * ROW_LINES].as_mut_ptr();
     for keys in cut(keys, PAGE_TOKENS) {
         let page = keys.start / PAGE_TOKENS;
-        let (mut far, mut input) = (right.lookahead(page, left.width.div_ceil(depth)), 0);
+        let (mut near, mut input) = (right.lookahead(page, left.width.div_ceil(depth)), 0);
         while input < left.width {
             let mut product = Product {
                 left: left.address(rows.start, input),
@@ -118,12 +121,12 @@ pub unsafe fn multiply_keys<S: Simd>(
                 sums: scores.wrapping_add(keys.start / LANES),
                 sums_stride: ROW_LINES,
                 accumulate: input > 0,
-                far,
-                near: Lookahead::NONE,
+                far: Lookahead::NONE,
+                near,
             };
             // SAFETY: the caller vouches for the operands, and a row of scores has room for a block.
             unsafe { multiply(simd, &mut product) };
-            (far, input) = (product.far, input + chain_inputs);
+            (near, input) = (product.near, input + chain_inputs);
         }
     }
 }
@@ -227,8 +230,8 @@ pub unsafe fn mix_values<S: Simd>(
             sums: mixed[..rows * panels].as_mut_ptr(),
             sums_stride: panels,
             accumulate,
-            far: right.lookahead(page, lines),
-            near: Lookahead::NONE,
+            far: Lookahead::NONE,
+            near: right.lookahead(page, lines),
         };
         // SAFETY: the caller vouches for the operands, and the slice above for the sums.
         unsafe { multiply(simd, &mut product) };

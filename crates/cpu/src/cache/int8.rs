@@ -4,15 +4,15 @@
 //! its block of keys: unit vectors that span the block's first keys. That part is kept in f32. So a huge constant in some
 //! channels costs no precision, even where rotary positions turn it from one channel of a pair to the other.
 //!
-//! Values have a scale for each token, and four tokens to a word. They are widened before they are mixed.
+//! Values have a scale for each token, and are laid out for [`multiply_halves`](crate::tile::multiply_halves).
 
 use std::slice;
 
 use monojog_ops::quant::LARGEST;
 use monojog_ops::{FloatFormat, PAGE_TOKENS};
 
-use crate::pack::{Panels, line_depth, pack_line};
-use crate::prefetch::{CacheLevel, Lookahead};
+use crate::pack::Panels;
+
 use crate::quant::SMALLEST;
 use crate::recode::{largest_magnitude, unsigned_bytes};
 use crate::rotation::{SHORT_VECTORS, padded_lines, rotate_row};
@@ -52,7 +52,7 @@ impl ByteLayout {
     /// With their scales.
     #[inline(always)]
     pub fn value_lines(&self, tokens: usize) -> usize {
-        PAGE_PANELS + tokens.div_ceil(4) * self.value_panels()
+        PAGE_PANELS + tokens.next_multiple_of(32) / 4 * self.value_panels()
     }
 
     pub fn lines(&self) -> usize {
@@ -71,7 +71,7 @@ impl ByteLayout {
     }
 
     #[inline(always)]
-    fn values(&self, head: *mut Line) -> Panels {
+    pub fn values(&self, head: *mut Line) -> Panels {
         Panels::interleaved(self.value_scales(head).wrapping_add(PAGE_PANELS), FloatFormat::F32, self.value_panels())
     }
 
@@ -122,10 +122,10 @@ impl ByteLayout {
             }
 
             self.load(simd, value, [row, column], numbers);
-            let (largest, shift) = (largest_magnitude(simd, numbers), 8 * (slot % 4));
+            let (largest, shift) = (largest_magnitude(simd, numbers), 8 * (slot % 32 / 8));
             *self.value_scales(head).cast::<f32>().add(slot) = largest / LARGEST;
             for (panel, numbers) in numbers[..panels].iter().enumerate() {
-                let (line, zero) = (self.values(head).at(panel, slot / 4), simd.zero());
+                let (line, zero) = (self.values(head).at(panel, slot / 32 * 8 + slot % 8), simd.zero());
                 let bytes = simd.pack_bytes([
                     simd.round(simd.mul(simd.read(numbers), simd.splat(LARGEST / largest))),
                     zero,
@@ -143,45 +143,6 @@ impl ByteLayout {
         for ((offset, count), line) in vectors(self.size).zip(to) {
             // SAFETY: as for `append`.
             *line = simd.line(unsafe { from.load(simd, row, column + offset, count) });
-        }
-    }
-
-    /// Writes the values of the first `tokens` tokens of `head` to `to`, with zeros up to a multiple of four tokens.
-    /// Meanwhile it prefetches the head's keys.
-    ///
-    /// # Safety
-    /// The tokens must have been appended, and `to` must have room for a page.
-    #[inline(always)]
-    pub unsafe fn widen_values<S: Simd>(&self, simd: S, head: *mut Line, tokens: usize, to: Panels) {
-        // A byte at the top of a word is its number times 2²⁴.
-        const TOP_BYTE: f32 = 1.0 / (1 << 24) as f32;
-        let (values, depth) = (self.values(head), line_depth(to.format));
-        let mut keys = Lookahead::spread(head, self.key_lines() * size_of::<Line>(), tokens.div_ceil(4));
-        // SAFETY: the caller vouches for the tokens and for `to`.
-        unsafe {
-            for first in (0..tokens).step_by(LANES) {
-                let scales = simd.mul(simd.load(self.value_scales(head).add(first / LANES)), simd.splat(TOP_BYTE));
-                let scales = simd.line(simd.keep_first(tokens - first, scales, simd.zero()));
-                for (token, scales) in (first..tokens).step_by(4).zip(scales.0.as_chunks::<4>().0) {
-                    keys.round(CacheLevel::First);
-                    for panel in 0..self.value_panels() {
-                        let (bytes, mut four) = (simd.load(values.at(panel, token / 4)), [simd.zero(); 4]);
-                        for (index, numbers) in four.iter_mut().enumerate() {
-                            let top = simd.and(simd.shift_left(bytes, 24 - 8 * index), 0xff << 24);
-                            *numbers = simd.mul(simd.integers_to_f32(top), simd.splat(scales[index]));
-                        }
-                        let to = to.from(panel, token / depth);
-                        if to.format == FloatFormat::F32 {
-                            for (line, numbers) in four.into_iter().enumerate() {
-                                simd.store(to.at(0, line), numbers);
-                            }
-                        } else {
-                            simd.store(to.at(0, 0), pack_line(simd, FloatFormat::Bf16, four[0], four[1]));
-                            simd.store(to.at(0, 1), pack_line(simd, FloatFormat::Bf16, four[2], four[3]));
-                        }
-                    }
-                }
-            }
         }
     }
 }

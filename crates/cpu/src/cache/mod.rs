@@ -4,12 +4,14 @@ mod float;
 mod int8;
 
 use std::io;
+use std::ops::Range;
 
 pub use float::FloatLayout;
 pub use int8::{ANCHORS, ByteLayout, PAGE_PANELS};
 use monojog_ops::{CacheFormat, PageId, Plan};
 
 use crate::memory::Region;
+use crate::pack::line_depth;
 use crate::simd::Line;
 
 /// The memory that one page of the KV cache of `plan` takes in `format`.
@@ -30,6 +32,25 @@ impl HeadLayout {
         match format {
             CacheFormat::Float(format) => Self::Float(FloatLayout { format, size }),
             CacheFormat::Int8 => Self::Int8(ByteLayout { size }),
+        }
+    }
+
+    /// The lines that are read for the scores.
+    #[inline(always)]
+    pub fn key_lines(&self) -> Range<usize> {
+        match self {
+            Self::Float(layout) => 0..layout.key_lines(),
+            Self::Int8(layout) => 0..layout.key_lines() + PAGE_PANELS,
+        }
+    }
+
+    /// The lines that are read next, for the values of the first `tokens`.
+    #[inline(always)]
+    pub fn value_lines(&self, tokens: usize) -> Range<usize> {
+        let start = self.key_lines().end;
+        match self {
+            Self::Float(layout) => start..start + tokens.div_ceil(line_depth(layout.format)) * layout.value_panels(),
+            Self::Int8(layout) => start..layout.key_lines() + layout.value_lines(tokens),
         }
     }
 

@@ -1,4 +1,4 @@
-//! AVX2 with FMA and F16C. A vector is two registers.
+//! AVX2 with FMA and F16C, with or without AVX-VNNI. A vector is two registers.
 
 use std::arch::x86_64::*;
 use std::mem::transmute;
@@ -6,7 +6,7 @@ use std::mem::transmute;
 use super::{LANES, Simd, intrinsics};
 
 #[derive(Clone, Copy)]
-pub struct Avx2(());
+pub struct Avx2<const VNNI: bool>(());
 
 type Halves = [__m256; 2];
 
@@ -15,10 +15,12 @@ macro_rules! both {
     ($operation:expr, $($vector:expr),+) => { [$operation($($vector[0]),+), $operation($($vector[1]),+)] };
 }
 
-impl Avx2 {
+impl<const VNNI: bool> Avx2<VNNI> {
     pub fn detect() -> Option<Self> {
-        let present =
-            is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
+        let present = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c")
+            && (!VNNI || is_x86_feature_detected!("avxvnni"));
         present.then_some(Self(()))
     }
 
@@ -70,11 +72,18 @@ fn with_avx2<T>(body: impl FnOnce() -> T) -> T {
     body()
 }
 
-impl Simd for Avx2 {
+#[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+#[inline(never)]
+fn with_avx2_vnni<T>(body: impl FnOnce() -> T) -> T {
+    body()
+}
+
+impl<const VNNI: bool> Simd for Avx2<VNNI> {
     type Vector = Halves;
 
     const TILE_ROWS: usize = 6;
     const ACCUMULATORS: usize = 6;
+    const HAS_BYTE_DOT: bool = VNNI;
 
     intrinsics! {
         fn splat(self, number: f32) -> Halves { [_mm256_set1_ps(number); 2] }
@@ -167,13 +176,23 @@ impl Simd for Avx2 {
         }
 
         fn dot_bytes(self, unsigned: Halves, signed: Halves, sum: Halves) -> Halves {
-            // The instruction for pairs of bytes would saturate at 16 bits, so they are widened first.
-            let (a, b) = (both!(_mm256_castps_si256, unsigned), both!(_mm256_castps_si256, signed));
-            let even_b = both!(_mm256_srai_epi16::<8>, both!(_mm256_slli_epi16::<8>, b));
-            let even = both!(_mm256_madd_epi16, both!(_mm256_and_si256, a, [_mm256_set1_epi16(0xff); 2]), even_b);
-            let odd = both!(_mm256_madd_epi16, both!(_mm256_srli_epi16::<8>, a), both!(_mm256_srai_epi16::<8>, b));
-            let products = both!(_mm256_add_epi32, even, odd);
-            both!(_mm256_castsi256_ps, both!(_mm256_add_epi32, products, both!(_mm256_castps_si256, sum)))
+            if VNNI {
+                let (a, b) = (both!(_mm256_castps_si256, unsigned), both!(_mm256_castps_si256, signed));
+                both!(_mm256_castsi256_ps, both!(_mm256_dpbusd_avx_epi32, both!(_mm256_castps_si256, sum), a, b))
+            } else {
+                super::dot_bytes_by_halves(self, unsigned, signed, sum)
+            }
+        }
+
+        fn widen_bytes(self, bytes: Halves, odd: bool) -> Halves {
+            let high = both!(_mm256_castps_si256, if odd { bytes } else { self.shift_left(bytes, 8) });
+            both!(_mm256_castsi256_ps, both!(_mm256_srai_epi16::<8>, high))
+        }
+
+        fn dot_halves(self, a: Halves, b: Halves, sum: Halves) -> Halves {
+            let (a, b, sum) = (both!(_mm256_castps_si256, a), both!(_mm256_castps_si256, b), both!(_mm256_castps_si256, sum));
+            let sum = if VNNI { both!(_mm256_dpwssd_avx_epi32, sum, a, b) } else { both!(_mm256_add_epi32, both!(_mm256_madd_epi16, a, b), sum) };
+            both!(_mm256_castsi256_ps, sum)
         }
 
         fn to_integers(self, numbers: Halves) -> Halves { both!(_mm256_castsi256_ps, both!(_mm256_cvtps_epi32, numbers)) }
@@ -210,7 +229,7 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn enter<T>(self, body: impl FnOnce() -> T) -> T {
         // SAFETY: `detect` found these features.
-        unsafe { with_avx2(body) }
+        unsafe { if VNNI { with_avx2_vnni(body) } else { with_avx2(body) } }
     }
 
     #[inline(always)]

@@ -164,14 +164,20 @@ impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
         }
 
         fn dot_bytes(self, unsigned: __m512, signed: __m512, sum: __m512) -> __m512 {
-            let (a, b, sum) = (_mm512_castps_si512(unsigned), _mm512_castps_si512(signed), _mm512_castps_si512(sum));
-            _mm512_castsi512_ps(if VNNI {
-                _mm512_dpbusd_epi32(sum, a, b)
+            if VNNI {
+                _mm512_castsi512_ps(_mm512_dpbusd_epi32(_mm512_castps_si512(sum), _mm512_castps_si512(unsigned), _mm512_castps_si512(signed)))
             } else {
-                // The instruction for pairs of bytes would saturate at 16 bits, so they are widened first.
-                let even = _mm512_madd_epi16(_mm512_maskz_mov_epi8(0x5555_5555_5555_5555, a), _mm512_srai_epi16::<8>(_mm512_slli_epi16::<8>(b)));
-                _mm512_add_epi32(_mm512_add_epi32(even, _mm512_madd_epi16(_mm512_srli_epi16::<8>(a), _mm512_srai_epi16::<8>(b))), sum)
-            })
+                super::dot_bytes_by_halves(self, unsigned, signed, sum)
+            }
+        }
+
+        fn widen_bytes(self, bytes: __m512, odd: bool) -> __m512 {
+            _mm512_castsi512_ps(_mm512_srai_epi16::<8>(_mm512_castps_si512(if odd { bytes } else { self.shift_left(bytes, 8) })))
+        }
+
+        fn dot_halves(self, a: __m512, b: __m512, sum: __m512) -> __m512 {
+            let (a, b, sum) = (_mm512_castps_si512(a), _mm512_castps_si512(b), _mm512_castps_si512(sum));
+            _mm512_castsi512_ps(if VNNI { _mm512_dpwssd_epi32(sum, a, b) } else { _mm512_add_epi32(_mm512_madd_epi16(a, b), sum) })
         }
 
         fn to_integers(self, numbers: __m512) -> __m512 { _mm512_castsi512_ps(_mm512_cvtps_epi32(numbers)) }

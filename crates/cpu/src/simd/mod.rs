@@ -85,6 +85,10 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn pack_bytes(self, vectors: [Self::Vector; 4]) -> Self::Vector;
     /// The i32 `sum` plus the four products of each word's unsigned and signed bytes, exactly.
     fn dot_bytes(self, unsigned: Self::Vector, signed: Self::Vector, sum: Self::Vector) -> Self::Vector;
+    /// The even or the `odd` signed bytes, as i16.
+    fn widen_bytes(self, bytes: Self::Vector, odd: bool) -> Self::Vector;
+    /// The i32 `sum` plus the two products of each word's i16.
+    fn dot_halves(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;
     /// Words that hold the nearest i32, for numbers within its range.
     fn to_integers(self, numbers: Self::Vector) -> Self::Vector;
     /// Words that hold i32, as f32.
@@ -227,6 +231,13 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn keep_first(self, count: usize, vector: Self::Vector, rest: Self::Vector) -> Self::Vector {
         self.select(((1_u32 << count.min(LANES)) - 1) as u16, vector, rest)
     }
+}
+
+/// The stand-in for the instruction that multiplies bytes. That for pairs of them would saturate at 16 bits.
+#[inline(always)]
+fn dot_bytes_by_halves<S: Simd>(simd: S, unsigned: S::Vector, signed: S::Vector, sum: S::Vector) -> S::Vector {
+    let even = simd.dot_halves(simd.and(unsigned, 0x00ff_00ff), simd.widen_bytes(signed, false), sum);
+    simd.dot_halves(simd.and(simd.shift_right(unsigned, 8), 0x00ff_00ff), simd.widen_bytes(signed, true), even)
 }
 
 /// The stand-in for the BF16 instruction, with which every level can test the layouts made for it.

@@ -208,6 +208,22 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn widen_bytes(self, bytes: Lanes, odd: bool) -> Lanes {
+        let half = |i: usize, half: usize| u32::from(bytes[i].to_le_bytes()[2 * half + usize::from(odd)] as i8 as u16);
+        each(|i| f32::from_bits(half(i, 0) | half(i, 1) << 16))
+    }
+
+    #[inline(always)]
+    fn dot_halves(self, a: Lanes, b: Lanes, sum: Lanes) -> Lanes {
+        let product = |i: usize, shift: u32| {
+            i32::from((a[i].to_bits() >> shift) as i16) * i32::from((b[i].to_bits() >> shift) as i16)
+        };
+        each(|i| {
+            f32::from_bits(sum[i].to_bits().wrapping_add_signed(product(i, 0)).wrapping_add_signed(product(i, 16)))
+        })
+    }
+
+    #[inline(always)]
     fn to_integers(self, numbers: Lanes) -> Lanes {
         each(|i| f32::from_bits(numbers[i].round_ties_even() as i32 as u32))
     }

@@ -4,11 +4,13 @@
 
 mod bytes;
 mod floats;
+mod halves;
 
 use std::ops::Range;
 
 pub use bytes::{Bytes, CODED_ROWS, GROUP_TERM_LINES, Grouping, multiply_bytes, multiply_codes};
 pub use floats::multiply;
+pub use halves::multiply_halves;
 use monojog_ops::FloatFormat;
 
 use crate::pack::Panels;

@@ -59,7 +59,10 @@ impl<'a> BlockRows<'a> {
         );
         // Short chains round as little as reading in place does, and cost little beside the packing.
         let chain = if queries <= QUERIES_FOR_KEYS_IN_PLACE { LANES } else { BLOCK_WORDS };
-        Keys::Packed { operand: Operand { pages, run: PAGE_TOKENS, ahead: Operand::NOTHING_AHEAD }, chain }
+        Keys::Packed {
+            operand: Operand { pages, run: PAGE_TOKENS, ahead: Operand::NOTHING_AHEAD, scales: None },
+            chain,
+        }
     }
 
     /// With a lane for each number of a row, as the mix of `queries` queries needs them.
@@ -103,7 +106,7 @@ impl<'a> BlockRows<'a> {
 
     fn values(panels: Panels) -> Operand {
         let pages = std::array::from_fn(|page| panels.from(0, page * PAGE_TOKENS / line_depth(panels.format)));
-        Operand { pages, run: BLOCK_KEYS, ahead: Operand::NOTHING_AHEAD }
+        Operand { pages, run: BLOCK_KEYS, ahead: Operand::NOTHING_AHEAD, scales: None }
     }
 
     /// The bytes to prefetch while `count` rows from `key` on are packed. Rows that lie apart are asked for at once.
