@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from models import Model
-
 Command = Sequence[str | Path | int]
 
 QUESTION = "Why is the sky blue?"
+LONG_PROMPT = 2000
+"""A longer prompt is its own warm-up."""
 
 
 @dataclass(frozen=True)
@@ -54,53 +54,52 @@ def execute(command: Command) -> Finished:
     return Finished(output.decode(errors="replace"), first_output_s, usage.ru_maxrss * 1024)
 
 
-def _quant(model: Model) -> list[str]:
-    return ["--quant", model.quant] if model.quant else []
-
-
-def monojog_bench(binary: Path, model: Model, workload: Workload, *extra: str) -> tuple[dict[str, Any], int]:
-    """The report of `monojog bench`, and its peak memory."""
-    sizes = ["--prompt", workload.prompt, "--generate", workload.generate, "--threads", workload.threads]
-    finished = execute(
-        [binary, "bench", "-m", model.folder, "--json", "--runs", 1, *map(str, sizes), *_quant(model), *extra]
-    )
+def monojog_bench(binary: Path, model: Command, workload: Workload, *extra: str) -> tuple[dict[str, Any], int]:
+    """The report of `monojog bench` with the flags that choose `model`, and its peak memory."""
+    sizes: Command = ["--prompt", workload.prompt, "--generate", workload.generate, "--threads", workload.threads]
+    finished = execute([binary, "bench", *model, "--json", "--runs", 1, *sizes, *extra])
     return json.loads(finished.output), finished.peak_bytes
 
 
-def llama_cpp(folder: Path, model: Model, workload: Workload, *flags: str) -> Rates:
+def llama_cpp(folder: Path, gguf: Path, workload: Workload, *flags: str) -> Rates:
     def rate(*test: str | int) -> float:
-        return _llama_bench(folder, model, workload, [*flags, *test])[0]
+        warm_up = ["--no-warmup"] if workload.prompt > LONG_PROMPT else []
+        return _llama_bench(folder, gguf, workload, [*flags, *warm_up, *test])[0]
 
     return Rates(rate("-p", workload.prompt, "-n", 0), rate("-p", 0, "-n", workload.generate, "-d", workload.prompt))
 
 
-def ik_llama_cpp(folder: Path, model: Model, workload: Workload, *flags: str) -> Rates:
+def ik_llama_cpp(folder: Path, gguf: Path, workload: Workload, *flags: str) -> Rates:
     tests: Command = ["-p", workload.prompt, "-n", 0, "-gp", f"{workload.prompt},{workload.generate}"]
-    return Rates(*_llama_bench(folder, model, workload, [*flags, *tests]))
+    return Rates(*_llama_bench(folder, gguf, workload, [*flags, "-w", int(workload.prompt <= LONG_PROMPT), *tests]))
 
 
-def _llama_bench(folder: Path, model: Model, workload: Workload, flags: Command) -> list[float]:
-    assert model.gguf, "the GGUF file is made by llama.cpp's converter: give --llama-cpp"
-    command: Command = [folder / "build/bin/llama-bench", "-m", model.gguf, "-t", workload.threads, "-r", 1]
+def _llama_bench(folder: Path, gguf: Path, workload: Workload, flags: Command) -> list[float]:
+    command: Command = [folder / "build/bin/llama-bench", "-m", gguf, "-t", workload.threads, "-r", 1]
     output = execute([*command, "-o", "json", *flags]).output
     return [test["avg_ts"] for test in json.loads(output[output.index("[") :])]
 
 
-def transformers(model: Model, workload: Workload, dtype: str) -> Rates:
+def transformers(folder: Path, workload: Workload, dtype: str) -> Rates:
     script = Path(__file__).with_name("time_transformers.py")
-    command: Command = [sys.executable, script, model.folder, dtype, workload.prompt, workload.generate]
+    command: Command = [sys.executable, script, folder, dtype, workload.prompt, workload.generate]
     return Rates(*json.loads(execute([*command, workload.threads]).output))
 
 
-def monojog_start(binary: Path, model: Model, threads: int) -> float:
+def openvino(gguf: Path, workload: Workload, cache: str) -> Rates:
+    """It ships with telemetry, so it runs with no network."""
+    command: Command = ["unshare", "-rn", sys.executable, Path(__file__).with_name("time_openvino.py"), gguf, cache]
+    output = execute([*command, workload.prompt, workload.generate, workload.threads]).output
+    return Rates(*json.loads(output.splitlines()[-1]))
+
+
+def monojog_start(binary: Path, model: Command, threads: int) -> float:
     """Seconds from starting the program to its first output."""
-    command: Command = [binary, "run", "-m", model.folder, "--threads", threads]
-    return execute([*command, *_quant(model), "--raw", "--max-tokens", 1, QUESTION]).first_output_s
+    return execute([binary, "run", *model, "--threads", threads, "--raw", "--max-tokens", 1, QUESTION]).first_output_s
 
 
-def llama_cpp_start(folder: Path, model: Model, threads: int) -> float:
+def llama_cpp_start(folder: Path, gguf: Path, threads: int, *flags: str) -> float:
     """The same, with its warm-up and memory fitting off and a small context, which is how it starts soonest."""
-    assert model.gguf
-    command: Command = [folder / "build/bin/llama-completion", "-m", model.gguf, "-t", threads, "-p", QUESTION]
+    command: Command = [folder / "build/bin/llama-completion", "-m", gguf, "-t", threads, "-p", QUESTION]
     quick: Command = ["--no-warmup", "-fit", "off", "-c", 512, "-no-cnv", "--no-display-prompt"]
-    return execute([*command, *quick, "-n", 1, "--temp", 0]).first_output_s
+    return execute([*command, *quick, *flags, "-n", 1, "--temp", 0]).first_output_s

@@ -1,14 +1,15 @@
 """The models that the benchmarks run, as folders and as GGUF files."""
 
+import argparse
 import shutil
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
+ROOT = Path(__file__).resolve().parents[1]
 HUB_MODELS = {
     "135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "360M": "HuggingFaceTB/SmolLM2-360M-Instruct",
@@ -16,26 +17,37 @@ HUB_MODELS = {
 NAMES = [*HUB_MODELS, "1B"]
 
 
-@dataclass(frozen=True)
-class Model:
-    name: str
-    folder: Path
-    gguf: Path | None
-    quant: str | None
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--llama-cpp", type=Path, help="its source folder, with programs in build/bin")
+    parser.add_argument("--work", type=Path, default=ROOT / "target/benchmark-models", help="where made models go")
 
 
-def prepare(name: str, work: Path, llama_cpp: Path | None, quant: str | None) -> Model:
-    """Downloads or makes the model, and converts it with llama.cpp's converter if there is one."""
-    work.mkdir(parents=True, exist_ok=True)
-    folder = _random_1b(work / name) if name == "1B" else _download(name)
-    kind = "q8_0" if quant else "bf16"
-    gguf = work / f"{name}-{kind}.gguf"
-    if llama_cpp and not gguf.exists():
-        partial = gguf.with_suffix(".partial")
-        converter = [sys.executable, str(llama_cpp / "convert_hf_to_gguf.py")]
-        subprocess.run([*converter, folder, "--outtype", kind, "--outfile", partial], check=True, capture_output=True)
-        partial.rename(gguf)
-    return Model(name, folder, gguf if gguf.exists() else None, quant)
+def folder(name: str, work: Path) -> Path:
+    """Downloads or makes the model."""
+    return _random_1b(work / name) if name == "1B" else _download(name)
+
+
+def gguf(name: str, kind: str, work: Path, llama_cpp: Path) -> Path:
+    """The model as a GGUF file of the type `kind`, made by llama.cpp's own tools."""
+    file = work.resolve() / f"{name}-{kind.lower()}.gguf"
+    if not file.exists():
+        work.mkdir(parents=True, exist_ok=True)
+        partial = file.with_suffix(".partial")
+        command: list[str | Path] = (
+            [
+                sys.executable,
+                llama_cpp / "convert_hf_to_gguf.py",
+                folder(name, work),
+                "--outtype=bf16",
+                "--outfile",
+                partial,
+            ]
+            if kind == "BF16"
+            else [llama_cpp / "build/bin/llama-quantize", gguf(name, "BF16", work, llama_cpp), partial, kind]
+        )
+        subprocess.run(command, check=True, capture_output=True)
+        partial.rename(file)
+    return file
 
 
 def _download(name: str) -> Path:

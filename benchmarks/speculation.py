@@ -28,7 +28,7 @@ def decode_seconds(model: monojog.Model, message: str, no_speculation: bool) -> 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="its lines make the passages to quote")
-    parser.add_argument("--quant", choices=["int8"])
+    parser.add_argument("--quant", choices=["int8", "int4"])
     arguments = parser.parse_args()
     model, lines = monojog.Model(quant=arguments.quant), arguments.text.read_text().splitlines()
     tasks = ["Repeat this text exactly", "Fix any spelling mistakes in this text, and change nothing else"]

@@ -1,4 +1,4 @@
-"""Prints OpenVINO GenAI's prefill and decode rates on a GGUF file: FILE PROMPT GENERATE THREADS [KV_CACHE_TYPE]."""
+"""Prints OpenVINO GenAI's prefill and decode rates on a GGUF file: FILE CACHE_TYPE PROMPT GENERATE THREADS."""
 
 import json
 import sys
@@ -12,9 +12,8 @@ VOCABULARY = 40_000
 
 
 def main() -> None:
-    file, (prompt, generate, threads), cache = sys.argv[1], map(int, sys.argv[2:5]), sys.argv[5:]
-    settings: dict[str, object] = {"INFERENCE_NUM_THREADS": threads} | {"KV_CACHE_PRECISION": kind for kind in cache}
-    pipeline = openvino_genai.LLMPipeline(file, "CPU", **settings)
+    file, cache, (prompt, generate, threads) = sys.argv[1], sys.argv[2], map(int, sys.argv[3:])
+    pipeline = openvino_genai.LLMPipeline(file, "CPU", INFERENCE_NUM_THREADS=threads, KV_CACHE_PRECISION=cache)
     random = np.random.default_rng()
 
     def rates(length: int, count: int) -> tuple[float, float]:

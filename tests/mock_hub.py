@@ -1,6 +1,7 @@
 """A Hub on the loopback address that serves one folder, and fails on request."""
 
 import hashlib
+import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -37,6 +38,12 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub = self.server
+        if self.path in (f"/api/models/{MODEL}/revision/{revision}" for revision in ("main", COMMIT)):
+            hub.requests.append((self.command, "the list", None))
+            files = [{"rfilename": str(path.relative_to(hub.folder))} for path in hub.folder.rglob("*.*")]
+            listing = json.dumps({"sha": COMMIT, "siblings": files}).encode()
+            self.answer(200, {}, len(listing))
+            return self.wfile.write(listing)
         model, _, rest = self.path[1:].partition("/resolve/")
         revision, _, name = rest.partition("/")
         hub.requests.append((self.command, name, self.headers["Range"]))

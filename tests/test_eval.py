@@ -8,6 +8,7 @@ import pytest
 import torch
 from tokenizers import processors
 
+import monojog
 from checkpoints import BENGALI, ENGLISH, START, byte_tokenizer, mean_kl, reference_logits, run, save_llama
 
 TEXT = f"{ENGLISH}\n{BENGALI}"
@@ -42,6 +43,7 @@ def test_every_token_is_scored_once(folder, tmp_path, opening, context):
     assert found["bits_per_byte"] == pytest.approx(loss / math.log(2), rel=1e-4)
     assert found["kl"] == pytest.approx(mean_kl(logits, reference), rel=1e-3)
     assert found["top1"] == pytest.approx((logits.argmax(-1) == reference.argmax(-1)).mean())
+    assert monojog.Model(folder).eval(text, against=monojog.Model(other), context=context) == found
 
 
 def test_what_cannot_be_scored_is_named(tiny, tmp_path):

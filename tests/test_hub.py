@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from checkpoints import command, llama_config, run, save
+from gguf_files import save_gguf
 from mock_hub import COMMIT, MODEL, MockHub
 
 SHARD = "model-00002-of-00003.safetensors"
@@ -141,3 +142,20 @@ def test_a_killed_download_resumes(hub, published, tmp_path):
 def test_downloads_at_once(hub, published):
     with ThreadPoolExecutor(4) as pool:
         assert [result.stdout for result in pool.map(ask, [MODEL] * 4)] == [published[1]] * 4
+
+
+def test_a_gguf_is_picked_by_its_type_and_then_needs_no_request(hub, tiny, tmp_path):
+    hub.folder = tmp_path / "files"
+    (hub.folder / "F32").mkdir(parents=True)
+    save_gguf(hub.folder / "F32/tiny-F32.gguf", tiny, split_max_tensors=12)
+    (hub.folder / "tiny-Q4_K_M.gguf").write_bytes(b"unwanted")
+    expected = run(*ASK, "-m", tiny).stdout
+    assert f"{MODEL}:Q4_K_M" in ask().stderr
+    assert "tiny-Q4_K_M.gguf" in ask(f"{MODEL}:Q8_0").stderr
+    assert "HF_HUB_OFFLINE" in ask(f"{MODEL}:F32", HF_HUB_OFFLINE="1").stderr
+    assert ask(f"{MODEL}:F32").stdout == expected
+    assert not any("Q4_K_M" in name for _, name, _ in hub.requests)
+    hub.requests.clear()
+    for name in [f"{MODEL}:f32", f"{MODEL}@{COMMIT}:F32", f"{MODEL}:tiny-F32-00002-of-00002.gguf@main"]:
+        assert ask(name).stdout == expected
+    assert hub.requests == []

@@ -35,7 +35,7 @@ def test_f32_matches_eager_attention(tmp_path, family):
     assert np.abs(seen.hidden_states[:-1] - states).max() < 1e-4 * np.abs(states).max()
 
 
-@pytest.mark.parametrize("mode", [{"dtype": "f32"}, {"dtype": "bf16"}, {"quant": "int8"}], ids=str)
+@pytest.mark.parametrize("mode", [{"dtype": "f32"}, {"dtype": "bf16"}, {"quant": "int8"}, {"quant": "int4"}], ids=str)
 def test_a_selection_has_the_bits_of_the_whole(tiny, mode):
     ids, rows = random_ids(600), [599, 3, -2, 256]
     whole = monojog.Model(tiny, **mode, threads=1).inspect(ids, hidden_states=True)

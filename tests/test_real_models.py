@@ -1,5 +1,6 @@
 """Published models, downloaded on first use, against transformers."""
 
+import gguf
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -7,6 +8,7 @@ from transformers.pytorch_utils import Conv1D
 
 import monojog
 from checkpoints import BENGALI, ENGLISH, mean_kl, random_ids, reference_logits, relative_error
+from gguf_files import Type
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
 DEFAULT = pytest.param("HuggingFaceTB/SmolLM2-360M-Instruct", marks=pytest.mark.large)
@@ -38,30 +40,31 @@ def test_the_default_mode_is_as_close_to_f32_as_transformers_in_bf16(name, text)
     assert ours <= theirs
 
 
+def in_blocks(tensor, kind):
+    return torch.from_numpy(gguf.dequantize(gguf.quantize(tensor.contiguous().numpy(), kind), kind))
+
+
 @TEXTS
+@pytest.mark.parametrize(("quant", "kind", "share"), [("int8", Type.Q8_0, 1.1), ("int4", Type.Q4_0, 0.75)])
 @pytest.mark.parametrize("name", [SMOL, GPT2, DEFAULT])
-def test_int8_is_as_close_to_f32_as_scales_per_32_values(name, text):
-    """The yardstick is Q8_0's arithmetic, simulated in PyTorch on every matrix and its input."""
-
-    def q8_0(tensor):
-        blocks = tensor.unflatten(-1, (-1, 32))
-        step = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
-        return ((blocks / step).round() * step).flatten(-2)
-
-    model = monojog.Model(name, quant="int8")
+def test_quantising_loses_less_than_scales_per_32_values(name, quant, kind, share, text):
+    """The yardstick is llama.cpp's arithmetic, simulated in PyTorch. Its inputs and its output layer are Q8_0."""
+    if (name, quant) == (GPT2, "int4"):
+        pytest.skip("its Q4_0 file has a Q6_K output layer, which the gguf package cannot make")
+    model = monojog.Model(name, quant=quant)
     ids = model.encode(text)
     simulated = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     with torch.no_grad():
         for layer in simulated.modules():
             if isinstance(layer, (torch.nn.Linear, Conv1D)):
                 weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
-                weight.copy_(q8_0(weight))
-                layer.register_forward_pre_hook(lambda _, inputs: q8_0(inputs[0]))
+                weight.copy_(in_blocks(weight, Type.Q8_0 if layer is simulated.lm_head else kind))
+                layer.register_forward_pre_hook(lambda _, inputs: in_blocks(inputs[0], Type.Q8_0))
         yardstick = simulated(torch.tensor([ids])).logits[0].numpy()
     exact = reference_logits(name, ids)
     ours, theirs = mean_kl(model.logits(ids), exact), mean_kl(yardstick, exact)
-    print(f"KL from f32: int8 {ours:.6f}, simulated Q8_0 {theirs:.6f}")
-    assert ours <= 1.1 * theirs
+    print(f"KL from f32: {quant} {ours:.6f}, simulated {kind.name} {theirs:.6f}")
+    assert ours <= share * theirs
 
 
 def test_the_chat_template_gives_the_same_tokens():

@@ -10,7 +10,7 @@ from checkpoints import random_ids
 IDS = random_ids(700)
 SAMPLING = {"max_tokens": 90, "temperature": 1.0, "seed": 5, "ignore_eos": True}
 pytestmark = pytest.mark.parametrize(
-    "mode", [{"dtype": "f32"}, {"dtype": "bf16"}, {"dtype": "bf16", "quant": "int8"}], ids=str
+    "mode", [{"dtype": "f32"}, {"dtype": "bf16"}, {"quant": "int8"}, {"quant": "int4", "kv_cache": "int8"}], ids=str
 )
 
 

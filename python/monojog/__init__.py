@@ -3,4 +3,14 @@
 from monojog._attention import Gradients, attention, attention_vjp
 from monojog._native import Inspection, Model, Reply, Stream, __version__, convert
 
-__all__ = ["Gradients", "Inspection", "Model", "Reply", "Stream", "__version__", "attention", "attention_vjp", "convert"]
+__all__ = [
+    "Gradients",
+    "Inspection",
+    "Model",
+    "Reply",
+    "Stream",
+    "__version__",
+    "attention",
+    "attention_vjp",
+    "convert",
+]

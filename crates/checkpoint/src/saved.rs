@@ -7,11 +7,12 @@ use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::path::Path;
 
-use monojog_ops::{Coding, FloatFormat, Weight, WeightFormat};
+use monojog_ops::{FloatFormat, Weight, WeightFormat};
 use safetensors::{Dtype, View};
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
+use crate::tensor::Storage;
 
 /// The version of the format that is written. Every earlier one can be read.
 pub const FORMAT_VERSION: u32 = 1;
@@ -36,9 +37,14 @@ impl Contents {
         }
     }
 
-    pub fn matrix(&self, name: &str) -> Option<(Coding, usize)> {
+    /// How `name` is stored, and its width.
+    pub fn matrix(&self, name: &str) -> Option<(Storage, usize)> {
         let (coding, width) = self.matrices.get(name)?;
-        Some((coding.parse().ok()?, *width))
+        let storage = coding.parse().map_or_else(
+            |()| Storage::Unknown(format!("{coding:.80}")),
+            |coding| Storage::Rows(WeightFormat::Coded(coding)),
+        );
+        Some((storage, *width))
     }
 }
 

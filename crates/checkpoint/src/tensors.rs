@@ -98,9 +98,7 @@ impl Tensors {
                 (Dtype::F32, ..) => float(FloatFormat::F32),
                 (Dtype::F16, ..) => float(FloatFormat::F16),
                 (Dtype::BF16, ..) => float(FloatFormat::Bf16),
-                (Dtype::U32, Some((coding, width)), &[rows, _]) => {
-                    (Storage::Rows(WeightFormat::Coded(coding)), vec![rows, width])
-                }
+                (Dtype::U32, Some((storage, width)), &[rows, _]) => (storage, vec![rows, width]),
                 (other, ..) => (Storage::Unknown(other.to_string()), info.shape.clone()),
             };
             let tensor = Tensor::new(shape, storage, &file, data + info.data_offsets.0..data + info.data_offsets.1);

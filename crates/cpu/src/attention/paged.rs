@@ -63,7 +63,7 @@ impl PagedAttention<'_> {
         Kernel { key_size: size, value_size: size, activations, scale, softcap: None, dropout: None }
     }
 
-    /// Each part is one head's tokens in one block, since a block's anchors come from its first keys.
+    /// Each part is one head's tokens in one block, since a block's anchors come from its first key.
     unsafe fn append<S: Simd>(&self, simd: S, pool: &mut Pool) {
         let mut parts = Vec::new();
         for sequence @ Sequence { chunk, .. } in self.sequences {
@@ -87,7 +87,7 @@ impl PagedAttention<'_> {
                         for position in positions.clone() {
                             let new = ([&self.key, &self.value], [sequence.row(position), kv_head * self.heads.size]);
                             // SAFETY: a page that new tokens fall in belongs to one chunk, and each of its heads to one
-                            // item. Anchors are written only with a block's first tokens.
+                            // item. Anchors are written only with a block's first token.
                             unsafe {
                                 match layout {
                                     HeadLayout::Float(layout) => {

@@ -1,8 +1,8 @@
 //! A KV head's part of a page, in eight bits.
 //!
 //! Keys are rotated and quantised like rows of weights. Before that, each gives up what it shares with the *anchors* of
-//! its block of keys: unit vectors that span the block's first keys. That part is kept in f32. So a huge constant in some
-//! channels costs no precision, even where rotary positions turn it from one channel of a pair to the other.
+//! its block of keys: the direction of the block's first key, and that direction after a quarter turn of each rotary pair.
+//! That part is kept in f32. So a huge constant in some channels costs little precision, even while its position turns it.
 //!
 //! Values have a scale for each token, and are laid out for [`multiply_halves`](crate::tile::multiply_halves).
 
@@ -99,13 +99,16 @@ impl ByteLayout {
         // SAFETY: the caller vouches for the numbers, and the slot's places lie within the head.
         unsafe {
             self.load(simd, key, [row, column], numbers);
+            if place == 0 {
+                set_anchors(
+                    simd,
+                    numbers,
+                    self.size,
+                    slice::from_raw_parts_mut(self.anchor(head, 0), ANCHORS * panels),
+                );
+            }
             for index in 0..ANCHORS {
-                let anchor = self.anchor(first_head, index);
-                if index >= place {
-                    let anchor = slice::from_raw_parts_mut(anchor, panels);
-                    if index == place { set_direction(simd, numbers, anchor) } else { anchor.fill(Line::default()) }
-                }
-                let anchor = slice::from_raw_parts(anchor, panels);
+                let anchor = slice::from_raw_parts(self.anchor(first_head, index), panels);
                 let length = dot(simd, numbers, anchor);
                 *term(1 + index) = length;
                 for (line, along) in numbers.iter_mut().zip(anchor) {
@@ -156,12 +159,16 @@ fn dot<S: Simd>(simd: S, left: &[Line], right: &[Line]) -> f32 {
     simd.sum_lanes(sum)
 }
 
-/// The unit vector along `numbers`, or zeros if they have no direction.
+/// The anchors of a block whose first `key` has `size` numbers. They are zeros if it has no direction.
 #[inline(always)]
-fn set_direction<S: Simd>(simd: S, numbers: &[Line], direction: &mut [Line]) {
-    let square = dot(simd, numbers, numbers);
-    let factor = simd.splat(if square > SMALLEST { square.sqrt().recip() } else { 0.0 });
-    for (line, numbers) in direction.iter_mut().zip(numbers) {
-        *line = simd.line(simd.mul(simd.read(numbers), factor));
+fn set_anchors<S: Simd>(simd: S, key: &[Line], size: usize, anchors: &mut [Line]) {
+    let (square, key): (_, &[f32]) = (dot(simd, key, key), bytemuck::cast_slice(key));
+    let factor = if square > SMALLEST { square.sqrt().recip() } else { 0.0 };
+    let anchors: &mut [f32] = bytemuck::cast_slice_mut(anchors);
+    let (along, turned) = anchors.split_at_mut(anchors.len() / ANCHORS);
+    along.iter_mut().zip(key).for_each(|(unit, number)| *unit = number * factor);
+    turned.fill(0.0);
+    for pair in 0..size / 2 {
+        (turned[pair], turned[pair + size / 2]) = (-along[pair + size / 2], along[pair]);
     }
 }
