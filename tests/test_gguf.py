@@ -109,9 +109,10 @@ def test_parts_folders_other_names_and_version_2(tiny, tmp_path):
     save_gguf(tmp_path / "parts/মডেল one.gguf", tiny, split_max_tensors=8)
     parts = sorted((tmp_path / "parts").iterdir())
     assert len(parts) == 3
-    whole = save_gguf(tmp_path / "whole.GGUF", tiny)
+    whole = save_gguf(tmp_path / "whole.GGUF", tiny, {"general.License": b"\xff", "tokenizer.chat_template.RAG": "x"})
+    (tmp_path / "parts/config.json").write_text('{"model_type": "llama"}')
     (tmp_path / "blob").write_bytes(b"GGUF\x02" + whole.read_bytes()[5:])
-    for name in [parts[0], parts[2], tmp_path / "parts", whole, tmp_path / "blob"]:
+    for name in [parts[0], parts[2], tmp_path / "parts", whole, tmp_path / "blob", f"{tmp_path}:whole"]:
         assert monojog.Model(name).logits(IDS).tobytes() == expected
 
     parts[1].rename(tmp_path / "second.gguf")
@@ -128,7 +129,8 @@ def test_parts_folders_other_names_and_version_2(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("metadata", "tensors", "cause"),
     [
-        ({"general.architecture": "mamba"}, {}, "mamba"),
+        ({"general.architecture": "command-r", "command-r.block_count": 1}, {}, "architecture .command-r"),
+        ({"llama.attention.causal": False}, {}, "causal"),
         ({"llama.block_count": None}, {}, "llama.block_count is missing"),
         ({"llama.block_count": 2_000_000_000}, {}, "llama.block_count is 2000000000"),
         ({"llama.block_count": 2}, {}, "blk.1."),
@@ -155,6 +157,9 @@ def test_cut_off_files_and_absurd_sizes_are_refused_at_once(tiny, tmp_path):
         (path := tmp_path / f"{index}.gguf").write_bytes(damaged)
         with pytest.raises(OSError, match="cut off" if 0 < index < len(cut) else "damaged"):
             monojog.Model(path)
+    path.write_bytes(whole[: table + 16] + b"\x85" + whole[table + 17 :])
+    with pytest.raises(ValueError, match=r"token_embd\.weight is stored as GGUF type 133"):
+        monojog.Model(path)
     result = run("run", "-m", tmp_path / "missing.gguf", "a")
     assert (result.returncode, "missing.gguf does not exist" in result.stderr) == (1, True)
 

@@ -96,6 +96,14 @@ def test_sentencepiece(tiny, tmp_path):
         assert model.decode(model.encode(text)[1:]) == text
 
 
+def test_without_scores_runs_of_spaces_merge_last(tiny, tmp_path):
+    keys = {"model": "llama", "tokens": ["▁▁", "▁b", "▁", "b"], "scores": [-1000.0] * 4, "token_type": [1] * 4}
+    assert rebuilt(tiny, tmp_path, {f"tokenizer.ggml.{key}": value for key, value in keys.items()}).encode(" b") == [
+        2,
+        1,
+    ]
+
+
 @pytest.mark.parametrize(
     ("key", "value", "cause"), [("pre", "novel", "novel"), ("pre", None, "tokenizer.ggml.pre"), ("model", "t5", "t5")]
 )

@@ -159,3 +159,4 @@ def test_a_gguf_is_picked_by_its_type_and_then_needs_no_request(hub, tiny, tmp_p
     for name in [f"{MODEL}:f32", f"{MODEL}@{COMMIT}:F32", f"{MODEL}:tiny-F32-00002-of-00002.gguf@main"]:
         assert ask(name).stdout == expected
     assert hub.requests == []
+    assert "no single" in ask(f"{MODEL}:tiny").stderr

@@ -69,7 +69,9 @@ def test_a_gguf_converts_as_it_is_stored(tmp_path):
     folder = save(tmp_path / "model", llama_config(hidden_size=96, intermediate_size=160, attention_bias=True))
     file = save_gguf(tmp_path / "model.gguf", folder, tensors=quantised(folder, Type.Q5_0))
     (tmp_path / "out").mkdir()
+    before = (tmp_path / "out").stat().st_ino
     monojog.convert(file, tmp_path / "out")
+    assert (tmp_path / "out").stat().st_ino == before
     expected, model = monojog.Model(file), monojog.Model(tmp_path / "out")
     assert model.logits(IDS).tobytes() == expected.logits(IDS).tobytes()
     assert model.chat(CHAT, max_tokens=20) == expected.chat(CHAT, max_tokens=20)
@@ -80,7 +82,7 @@ def test_a_refused_conversion_leaves_everything_as_it_was(folder, tmp_path):
     for arguments, cause in [
         (["-o", folder, "--quant", "int8"], "exists already"),
         (["-o", folder / "config.json", "--quant", "int8"], "exists already"),
-        (["-o", tmp_path / "out"], "nothing to save"),
+        (["-o", tmp_path / "deep/out"], "nothing to save"),
         (["-o", tmp_path / "out", "--quant", "int8", "--kv-cache", "int8"], "not saved"),
     ]:
         result = run("convert", "-m", folder, *arguments)

@@ -42,11 +42,10 @@ impl NewFolder {
         if path.exists() && !fs::read_dir(path).is_ok_and(|mut entries| entries.next().is_none()) {
             return Err(Error::Occupied(path.into()));
         }
-        let target = path.canonicalize().or_else(|_| std::path::absolute(path)).map_err(Error::io(path))?;
-        let parent = target.parent().unwrap_or(&target);
-        let private =
-            fs::create_dir_all(parent).and_then(|()| tempfile::Builder::new().prefix(".monojog-").tempdir_in(parent));
-        Ok(Self { private: private.map_err(Error::io(path))?, target })
+        let target = std::path::absolute(path).map_err(Error::io(path))?;
+        let nearest = target.ancestors().find(|folder| folder.exists()).unwrap_or(&target);
+        let private = tempfile::Builder::new().prefix(".monojog-").tempdir_in(nearest).map_err(Error::io(path))?;
+        Ok(Self { private, target })
     }
 
     /// Where to write one of its files.
@@ -54,10 +53,18 @@ impl NewFolder {
         self.private.path().join(name)
     }
 
-    /// Gives it its name.
-    pub fn finish(mut self) -> Result<(), Error> {
-        fs::rename(self.private.path(), &self.target).map_err(Error::io(&self.target))?;
-        self.private.disable_cleanup(true);
-        Ok(())
+    /// Gives it its name. A folder that was there stays, since it may be in use or a mount, and gets the files: the one
+    /// called `last` after all others.
+    pub fn finish(mut self, last: &str) -> Result<(), Error> {
+        let (private, target) = (self.private.path().to_owned(), &self.target);
+        if !private.starts_with(target) {
+            let parent = target.parent().unwrap_or(target);
+            fs::create_dir_all(parent).and_then(|()| fs::rename(&private, target)).map_err(Error::io(target))?;
+            self.private.disable_cleanup(true);
+            return Ok(());
+        }
+        let mut files = crate::location::files_under(&private, 1);
+        files.sort_by_key(|file| file == last);
+        files.iter().try_for_each(|file| fs::rename(private.join(file), target.join(file))).map_err(Error::io(target))
     }
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use crate::gguf::names;
 use crate::hub::HubRepository;
-use crate::{Error, HubSettings, Repository};
+use crate::{Error, HubSettings, Repository, Tensors};
 
 /// Where a model is.
 #[allow(clippy::large_enum_variant, reason = "there is one for each load")]
@@ -22,11 +22,9 @@ impl Location {
     pub fn find(name: &str, settings: &HubSettings) -> Result<Self, Error> {
         let path = Path::new(name);
         if path.is_dir() {
-            let (repository, models) = (Repository::in_folder(name, path), names::models(files_under(path, 1)));
-            if repository.local("config.json").is_some() || models.is_empty() {
-                return Ok(Self::Repository(repository));
-            }
-            return Self::parts(&repository, &only(name, "", models.clone(), models)?);
+            let repository = Repository::in_folder(name, path);
+            let has_gguf = !Tensors::are_local(&repository) && !names::models(files_under(path, 1)).is_empty();
+            return if has_gguf { Self::in_folder(name, "") } else { Ok(Self::Repository(repository)) };
         }
         if path.exists() {
             let (file, mut magic) = (path.file_name().and_then(|file| file.to_str()).unwrap_or(name), [0; 4]);
@@ -43,30 +41,30 @@ impl Location {
             }
             return Ok(Self::Repository(Repository::on_hub(name, HubRepository::open(name, settings)?)));
         };
+        if Path::new(id).is_dir() {
+            return Self::in_folder(id, wanted);
+        }
         let (wanted, id) = wanted
             .split_once('@')
             .map_or((wanted, id.into()), |(wanted, revision)| (wanted, format!("{id}@{revision}")));
-        let (hub, file) = HubRepository::open_listed(&id, settings, |files| {
-            let models = names::models(files);
-            only(&id, wanted, names::matching(&models, wanted), models)
-        })?;
-        Self::parts(&Repository::on_hub(&id, hub), &file)
+        let (hub, files) = HubRepository::open_listed(&id, settings)?;
+        Self::parts(&Repository::on_hub(&id, hub), files, wanted)
     }
 
-    fn parts(repository: &Repository, file: &str) -> Result<Self, Error> {
+    fn in_folder(name: &str, wanted: &str) -> Result<Self, Error> {
+        let files = files_under(Path::new(name), if wanted.is_empty() { 1 } else { 2 });
+        Self::parts(&Repository::in_folder(name, Path::new(name)), files, wanted)
+    }
+
+    /// The one model among `files` that `wanted` picks; if that is empty, the only one.
+    fn parts(repository: &Repository, files: Vec<String>, wanted: &str) -> Result<Self, Error> {
+        let models = names::models(files);
+        let found = if wanted.is_empty() { models.clone() } else { names::matching(&models, wanted) };
+        let [file] = found.as_slice() else {
+            let files = if found.is_empty() { models } else { found };
+            return Err(Error::WhichGguf { model: repository.name().into(), wanted: wanted.into(), files });
+        };
         names::parts(file).iter().map(|part| repository.require(part)).collect::<Result<_, _>>().map(Self::Gguf)
-    }
-}
-
-/// The one file that was `found` among `all`.
-fn only(model: &str, wanted: &str, mut found: Vec<String>, all: Vec<String>) -> Result<String, Error> {
-    match found.len() {
-        1 => Ok(found.swap_remove(0)),
-        count => Err(Error::WhichGguf {
-            model: model.into(),
-            wanted: wanted.into(),
-            files: if count == 0 { all } else { found },
-        }),
     }
 }
 

@@ -28,6 +28,25 @@ pub(crate) enum Storage {
     Unknown(String),
 }
 
+impl Storage {
+    /// The bytes that a tensor of `shape` takes, if there can be one: a coded one is a matrix of whole blocks. A type
+    /// that is not known takes none.
+    pub(crate) fn bytes(&self, shape: &[usize]) -> Option<usize> {
+        let (&width, outer) = shape.split_last().unwrap_or((&1, &[]));
+        let row = match *self {
+            Self::Unknown(_) => 0,
+            Self::Rows(WeightFormat::Float(format)) => width.checked_mul(format.size())?,
+            _ if shape.len() != 2 || width > u32::MAX as usize => return None,
+            Self::Rows(format) => format.row(width).1 * size_of::<u32>(),
+            Self::Blocks(coding) => {
+                let (bytes, weights) = block_size(coding);
+                width.is_multiple_of(weights).then_some(width / weights * bytes)?
+            }
+        };
+        outer.iter().try_fold(row, |bytes, &length| bytes.checked_mul(length))
+    }
+}
+
 /// One stored array.
 pub struct Tensor {
     /// Its axes, outermost first.
@@ -38,18 +57,10 @@ pub struct Tensor {
 }
 
 impl Tensor {
-    /// `None` unless `bytes` are as many as the shape implies. A coded tensor must be a matrix.
+    /// `None` unless `bytes` are as many as the shape implies.
     pub(crate) fn new(shape: Vec<usize>, storage: Storage, file: &Arc<Mmap>, bytes: Range<usize>) -> Option<Self> {
-        let tensor = Self { shape, storage, file: Arc::clone(file), bytes };
-        let fits = match (&tensor.storage, tensor.shape.as_slice()) {
-            (Storage::Unknown(_) | Storage::Rows(WeightFormat::Float(_)), _) => true,
-            (&Storage::Blocks(coding), &[_, width]) if !width.is_multiple_of(block_size(coding).1) => false,
-            (_, &[rows, width]) => {
-                width <= u32::MAX as usize && rows.checked_mul(tensor.row_bytes()) == Some(tensor.bytes.len())
-            }
-            _ => false,
-        };
-        fits.then_some(tensor)
+        let fits = matches!(storage, Storage::Unknown(_)) || storage.bytes(&shape) == Some(bytes.len());
+        fits.then(|| Self { shape, storage, file: Arc::clone(file), bytes })
     }
 
     /// Its format, or the name of its type if that is none of ours.
@@ -71,14 +82,9 @@ impl Tensor {
         &self.file[self.bytes.clone()]
     }
 
-    /// The bytes that its last axis takes in the file.
+    /// The bytes that a row of a matrix takes in the file.
     pub fn row_bytes(&self) -> usize {
-        let width = self.shape.last().copied().unwrap_or(1);
-        match self.storage {
-            Storage::Rows(format) => format.row(width).0.size() * format.row(width).1,
-            Storage::Blocks(coding) => width / block_size(coding).1 * block_size(coding).0,
-            Storage::Unknown(_) => 0,
-        }
+        self.bytes.len() / self.shape[0]
     }
 
     /// Fills `words` with one row in its format, and leaves any byte after it as it is.

@@ -48,7 +48,12 @@ impl Tensors {
         } else if PICKLES.iter().any(|file| repository.has(file)) {
             return Err(Error::OnlyPickles(repository.name().into()));
         } else {
-            return Err(Error::MissingFile { model: repository.name().into(), file: format!("{WHOLE} or {INDEX}") });
+            return Err(Error::MissingFile {
+                model: repository.name().into(),
+                file: format!(
+                    "{WHOLE} or {INDEX}. If it has GGUF files, add the type of one to its name, such as :Q4_K_M"
+                ),
+            });
         }
         Ok(tensors)
     }

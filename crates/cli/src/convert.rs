@@ -25,7 +25,7 @@ pub struct Arguments {
 pub fn main(arguments: &Arguments) -> Result<()> {
     let info = arguments.model.convert(&arguments.output)?;
     terminal::note(&format!(
-        "Wrote {} ({} in {})",
+        "Wrote {}, whose weights take {} of memory in {}",
         info.model,
         DecimalBytes(info.weight_bytes as u64),
         info.weight_format

@@ -15,7 +15,7 @@ use crate::{input, terminal};
 pub struct Arguments {
     /// The text to predict; - is standard input
     file: PathBuf,
-    /// Also compare with this model, run unquantised in f32
+    /// Also compare with this model, run in f32 and without --quant or --kv-cache
     #[arg(long, value_name = "MODEL")]
     against: Option<String>,
     /// Read the text in windows of N tokens [default: 1024]

@@ -54,9 +54,17 @@ impl ModelArguments {
         load(&self.model, &LoadOptions { start_early, ..self.options() })
     }
 
-    /// Another model, unquantised and in f32.
+    /// Another model, as exactly as it is stored.
     pub fn load_reference(&self, name: &str) -> Result<Model> {
-        load(name, &LoadOptions { dtype: Dtype::F32, quant: None, kv_cache: KvCache::Auto, ..self.options() })
+        let model =
+            load(name, &LoadOptions { dtype: Dtype::F32, quant: None, kv_cache: KvCache::Auto, ..self.options() })?;
+        if model.info().weight_format.parse::<Quant>().is_ok() {
+            terminal::note(&format!(
+                "warning: the reference is itself {}; to see what that costs, name its source",
+                model.info().weight_format
+            ));
+        }
+        Ok(model)
     }
 
     pub fn convert(&self, output: &Path) -> Result<Info> {

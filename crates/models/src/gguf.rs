@@ -47,6 +47,9 @@ impl Header<'_> {
                 .metadata
                 .problem(&self.key("expert_count")?, "is above 0, and mixtures of experts are not supported"));
         }
+        if self.optional("attention.causal", Config::flag)? == Some(false) {
+            return Err(self.metadata.problem(&self.key("attention.causal")?, "is false, which is not supported"));
+        }
         let table = self.shapes.get(TABLE).ok_or_else(|| Error::MissingTensor(TABLE.into()))?;
         let sampling = |key: &str| self.metadata.number(&format!("general.sampling.{key}"));
         let common = json!({
@@ -58,7 +61,7 @@ impl Header<'_> {
             "vocab_size": table.first(),
             "tie_word_embeddings": !self.has(OUTPUT),
             "eos_token_id": self.end_tokens()?,
-            "do_sample": sampling("temp")?.is_some(),
+            "do_sample": sampling("temp")?.or(sampling("top_k")?).or(sampling("top_p")?).or(sampling("min_p")?).is_some(),
             "temperature": sampling("temp")?,
             "top_k": sampling("top_k")?,
             "top_p": sampling("top_p")?,
@@ -118,11 +121,12 @@ impl Header<'_> {
                 None => return Err(self.metadata.problem(key, "is not supported")),
             }
         }
-        // A factor alone scales linearly, unless it is 0.
+        // A factor alone scales linearly, and one of 0 not at all.
         let has_factor = rope["factor"].as_f64().is_some_and(|factor| factor != 0.0);
         match rope["rope_type"].as_str() {
             None if has_factor => rope["rope_type"] = "linear".into(),
-            None | Some("none") => rope["rope_type"] = "default".into(),
+            Some("linear") if has_factor => {}
+            None | Some("none" | "linear") => rope["rope_type"] = "default".into(),
             Some(_) => {}
         }
         Ok(rope)

@@ -69,6 +69,6 @@ pub fn convert(
         on_progress(*done, plan.parameters());
         bytes
     })?;
-    folder.finish()?;
+    folder.finish(files::CONFIG)?;
     Ok(Info { model: output.display().to_string(), ..info })
 }

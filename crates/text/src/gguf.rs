@@ -213,7 +213,12 @@ fn sentence_piece<'a>(keys: &Keys<'a>, types: &[u64], pipeline: &mut Value, mode
     if pieces.iter().any(|(text, _)| text.len() > LONGEST_PIECE) {
         return Err(Error::Gguf(format!("a token is longer than the limit of {LONGEST_PIECE} bytes")));
     }
-    pieces.sort_by(|(_, a), (_, b)| scores[*b].total_cmp(&scores[*a]));
+    // A file made from tokenizer.json has no real scores. Its ids are in their order, but for runs of spaces, which come last.
+    let has_scores = pieces.iter().any(|&(_, id)| scores[id] != scores[pieces[0].1]);
+    let is_late = |text: &str| !has_scores && text.chars().all(|character| character == '▁');
+    pieces.sort_by(|&(a, a_id), &(b, b_id)| {
+        scores[b_id].total_cmp(&scores[a_id]).then_with(|| is_late(a).cmp(&is_late(b)))
+    });
     let ids: HashMap<_, _> = pieces.iter().copied().collect();
     for (text, _) in pieces {
         let cuts = text.char_indices().skip(1).map(|(at, _)| text.split_at(at));

@@ -25,7 +25,7 @@ pub enum Error {
     #[error("tokenizer.json is damaged: {0}")]
     TokenizerFile(String),
     /// A GGUF file's tokenizer cannot be rebuilt.
-    #[error("the GGUF file's tokenizer cannot be used, so it takes token ids only: {0}")]
+    #[error("the GGUF file's tokenizer cannot be used: {0}")]
     Gguf(String),
     /// The tokenizer failed on some text.
     #[error("the tokenizer cannot encode the text: {0}")]

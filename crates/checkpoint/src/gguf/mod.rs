@@ -1,20 +1,24 @@
 //! GGUF files, whole or in parts.
 
 pub(crate) mod blocks;
+mod header;
 pub(crate) mod names;
 
-use std::fs::File;
-use std::io::{Cursor, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use gguf_rs_lib::GGUFError;
-use gguf_rs_lib::prelude::{GGUFFileReader, MetadataValue};
-use memmap2::MmapOptions;
+use header::{Header, Problem, TensorEntry};
 use monojog_ops::{FloatFormat, WeightFormat};
 use serde_json::{Map, Value};
 
-use crate::tensor::{Storage, map, unless_pointer};
+use crate::tensor::{Storage, cut_off, map, unless_pointer};
 use crate::{Error, Tensor, Tensors};
+
+/// The types of tensor, by their numbers.
+const TYPES: [&str; 41] = [
+    "F32", "F16", "Q4_0", "Q4_1", "", "", "Q5_0", "Q5_1", "Q8_0", "Q8_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K",
+    "Q8_K", "IQ2_XXS", "IQ2_XS", "IQ3_XXS", "IQ1_S", "IQ4_NL", "IQ3_S", "IQ2_S", "IQ4_XS", "I8", "I16", "I32", "I64",
+    "F64", "IQ1_M", "BF16", "Q4_0_4_4", "Q4_0_4_8", "Q4_0_8_8", "TQ1_0", "TQ2_0", "", "", "", "MXFP4", "NVFP4",
+];
 
 /// A model in GGUF.
 pub struct Gguf {
@@ -40,68 +44,39 @@ impl Gguf {
 
     fn add_part(&mut self, path: &Path) -> Result<(), Error> {
         let file = map(path)?;
-        // SAFETY: as in `map`. Writes go to a private copy of their page.
-        let private = File::open(path).and_then(|file| unsafe { MmapOptions::new().no_reserve_swap().map_copy(&file) });
-        let mut header = private.map_err(Error::io(path))?;
-        // The reader takes only version 3, which differs from 2 in allowing big-endian files.
-        if header.starts_with(b"GGUF\x02\0\0\0") {
-            header[4] = 3;
+        let damaged = |cause: String| Error::damaged(path, unless_pointer(&file, cause));
+        let Header { metadata, tensors, data } = Header::parse(&file).map_err(|problem| match problem {
+            Problem::CutOff => damaged(cut_off(file.len())),
+            Problem::Corrupt(cause) => damaged(cause),
+        })?;
+        for (key, value) in metadata {
+            self.metadata.entry(key).or_insert(value);
         }
-        let reader = GGUFFileReader::new(Cursor::new(&header[..]))
-            .map_err(|error| Error::damaged(path, unless_pointer(&file, explain(error, file.len()))))?;
-        for (key, value) in &reader.metadata().data {
-            self.metadata.entry(key).or_insert_with(|| to_json(value));
-        }
-        for info in reader.tensor_infos() {
-            let (name, kind) = (info.name(), info.tensor_type().name());
-            let start = reader.tensor_data_offset().saturating_add(info.data_offset());
-            let end = start.saturating_add(info.expected_data_size());
-            if end > file.len() as u64 {
-                return Err(Error::damaged(path, explain(GGUFError::UnexpectedEof, file.len())));
+        let mut unclaimed = file.len();
+        for TensorEntry { name, shape, kind, offset } in tensors {
+            let (storage, start) = (storage(kind), data.saturating_add(offset));
+            let misshapen = || damaged(format!("{name:.80} has a shape that its type cannot hold"));
+            let bytes = storage.bytes(&shape).ok_or_else(misshapen)?;
+            // Tensors that overlap could make a small file claim any amount of memory.
+            if bytes > unclaimed || start.saturating_add(bytes) > file.len() {
+                return Err(damaged(cut_off(file.len())));
             }
-            let storage = match kind {
-                "F32" => Storage::Rows(WeightFormat::Float(FloatFormat::F32)),
-                "F16" => Storage::Rows(WeightFormat::Float(FloatFormat::F16)),
-                "BF16" => Storage::Rows(WeightFormat::Float(FloatFormat::Bf16)),
-                _ => kind.parse().map_or_else(|()| Storage::Unknown(kind.into()), Storage::Blocks),
-            };
-            let shape = info.shape().dims().iter().rev().map(|&length| length as usize).collect();
-            let tensor = Tensor::new(shape, storage, &file, start as usize..end as usize);
-            let tensor =
-                tensor.ok_or_else(|| Error::damaged(path, format!("{name:?} has a shape that {kind} cannot hold")))?;
-            if self.tensors.0.insert(name.into(), tensor).is_some() {
-                return Err(Error::damaged(path, format!("{name:?} is in another part too")));
+            unclaimed -= bytes;
+            let tensor = Tensor::new(shape, storage, &file, start..start + bytes).ok_or_else(misshapen)?;
+            if self.tensors.0.insert(name.clone(), tensor).is_some() {
+                return Err(damaged(format!("the model has {name:.80} twice")));
             }
         }
         Ok(())
     }
 }
 
-fn explain(error: GGUFError, length: usize) -> String {
-    match error {
-        GGUFError::InvalidMagic { .. } => "it does not start as a GGUF file does".into(),
-        GGUFError::UnsupportedVersion(version) if version.swap_bytes() == 3 => "it is big-endian".into(),
-        GGUFError::UnsupportedVersion(version) => format!("its GGUF version is {version}, but must be 2 or 3"),
-        GGUFError::Io(error) if error.kind() == ErrorKind::UnexpectedEof => explain(GGUFError::UnexpectedEof, length),
-        GGUFError::UnexpectedEof => crate::tensor::cut_off(length),
-        other => format!("its GGUF header is corrupt, or the file was cut off ({:.200})", other.to_string()),
-    }
-}
-
-fn to_json(value: &MetadataValue) -> Value {
-    match value {
-        MetadataValue::U8(number) => (*number).into(),
-        MetadataValue::I8(number) => (*number).into(),
-        MetadataValue::U16(number) => (*number).into(),
-        MetadataValue::I16(number) => (*number).into(),
-        MetadataValue::U32(number) => (*number).into(),
-        MetadataValue::I32(number) => (*number).into(),
-        MetadataValue::U64(number) => (*number).into(),
-        MetadataValue::I64(number) => (*number).into(),
-        MetadataValue::F32(number) => (*number).into(),
-        MetadataValue::F64(number) => (*number).into(),
-        MetadataValue::Bool(flag) => (*flag).into(),
-        MetadataValue::String(text) => text.as_str().into(),
-        MetadataValue::Array(array) => array.values.iter().map(to_json).collect(),
+fn storage(kind: u32) -> Storage {
+    match TYPES.get(kind as usize).copied().unwrap_or_default() {
+        "F32" => Storage::Rows(WeightFormat::Float(FloatFormat::F32)),
+        "F16" => Storage::Rows(WeightFormat::Float(FloatFormat::F16)),
+        "BF16" => Storage::Rows(WeightFormat::Float(FloatFormat::Bf16)),
+        "" => Storage::Unknown(format!("GGUF type {kind}")),
+        name => name.parse().map_or_else(|()| Storage::Unknown(name.into()), Storage::Blocks),
     }
 }

@@ -1,7 +1,8 @@
 //! Models on the Hugging Face Hub, kept in the cache that Python's `huggingface_hub` uses.
 //!
 //! A model's folder there has `blobs/<etag>`, `snapshots/<commit>/<file>` (links to blobs), `refs/<revision>` (a
-//! commit) and `.no_exist/<commit>/<file>` (files known to be absent). Whatever the cache can answer needs no request.
+//! commit) and `.no_exist/<commit>/<file>` (files known to be absent). We add `.monojog-files/<commit>`, a list of
+//! its files. Whatever the cache can answer needs no request.
 
 #[cfg(feature = "hub")]
 mod client;
@@ -75,30 +76,38 @@ impl HubRepository {
         Ok(hub)
     }
 
-    /// A model that is known by its list of files, and what `choose` makes of that. It is shown those in the cache first.
-    pub fn open_listed<T>(
-        name: &str,
-        settings: &HubSettings,
-        choose: impl Fn(Vec<String>) -> Result<T, Error>,
-    ) -> Result<(Self, T), Error> {
-        #[cfg_attr(not(feature = "hub"), allow(unused_mut))]
+    /// A model that is known by its list of files, and that list. Where the Hub cannot be asked, the cache is taken to be
+    /// all there is.
+    pub fn open_listed(name: &str, settings: &HubSettings) -> Result<(Self, Vec<String>), Error> {
         let mut hub = Self::cached(name, settings)?;
-        if !hub.commit.is_empty()
-            && let Ok(chosen) = choose(files_under(&hub.snapshot(), 2))
-        {
-            return Ok((hub, chosen));
-        }
+        let files = match fs::read_to_string(hub.listing()) {
+            Ok(lines) => lines.lines().map(String::from).collect(),
+            Err(_) => hub.list().or_else(|error| {
+                let cached = if hub.commit.is_empty() { Vec::new() } else { files_under(&hub.snapshot(), 2) };
+                if cached.is_empty() { Err(error) } else { Ok(cached) }
+            })?,
+        };
+        Ok((hub, files))
+    }
+
+    /// Asks the Hub for the files and the commit, and records them.
+    fn list(&mut self) -> Result<Vec<String>, Error> {
         #[cfg(feature = "hub")]
-        if let Some(client) = &hub.client {
-            let (commit, files) = client.list(if hub.commit.is_empty() { &hub.revision } else { &hub.commit })?;
-            let chosen = choose(files)?;
-            if hub.commit.is_empty() {
-                store::write(&hub.reference(), &commit)?;
-                hub.commit = commit;
+        if let Some(client) = &self.client {
+            let (commit, files) = client.list(if self.commit.is_empty() { &self.revision } else { &self.commit })?;
+            if self.commit.is_empty() {
+                store::write(&self.reference(), &commit)?;
+                self.commit = commit;
             }
-            return Ok((hub, chosen));
+            // The record only saves a request next time, so a read-only cache can do without it.
+            let _ = store::write(&self.listing(), &files.join("\n"));
+            return Ok(files);
         }
-        Err(hub.offline("that GGUF file"))
+        Err(self.offline("the GGUF file"))
+    }
+
+    fn listing(&self) -> PathBuf {
+        self.folder.join(".monojog-files").join(&self.commit)
     }
 
     /// Its commit is empty unless the cache knows it.

@@ -40,6 +40,7 @@ mod products;
 mod row;
 mod scores;
 mod strided;
+mod tile;
 mod weights;
 
 pub use monojog_ops::Dropout;

@@ -108,47 +108,44 @@ unsafe fn kernel<S: Simd, const CODING: usize, const WIDENED: bool, const ROWS: 
     bytes: &Bytes,
     first_panel: usize,
 ) {
-    if const { ROWS > S::TILE_ROWS || PANELS > tile_panels::<S>(ROWS) } {
-        unreachable!("the tile does not fit in registers");
-    } else {
-        simd.enter(
-            #[inline(always)]
-            // SAFETY: the caller of `multiply_bytes` vouches for every line and word.
-            || unsafe {
-                let layout = const { Coding::ALL[CODING].layout() };
-                let codes = if WIDENED { Coding::Rotated8.layout() } else { layout };
-                let (mut tile, runs) =
-                    (Tile::<S, ROWS, PANELS>::new(simd, product, first_panel), product.lines / RUN_WORDS);
-                if const { tile_panels::<S>(S::TILE_ROWS) == TILE_PANELS } {
-                    // Such a level interleaves every operand of bytes, and the compiler gains by knowing it.
-                    (tile.right.panel_stride, tile.right.line_stride) = (1, TILE_PANELS);
+    Tile::<S, ROWS, PANELS>::run(
+        simd,
+        product,
+        first_panel,
+        #[inline(always)]
+        // SAFETY: the caller of `multiply_bytes` vouches for every line and word.
+        |tile, product| unsafe {
+            let layout = const { Coding::ALL[CODING].layout() };
+            let codes = if WIDENED { Coding::Rotated8.layout() } else { layout };
+            let runs = product.lines / RUN_WORDS;
+            if const { tile_panels::<S>(S::TILE_ROWS) == TILE_PANELS } {
+                // Such a level interleaves every operand of bytes, and the compiler gains by knowing it.
+                (tile.right.panel_stride, tile.right.line_stride) = (1, TILE_PANELS);
+            }
+            if layout.groups.is_some() && !product.accumulate {
+                tile.write([[simd.zero(); PANELS]; ROWS], false);
+            }
+            let mut bytes = Bytes { terms: bytes.terms.wrapping_add(first_panel), ..*bytes };
+            match layout.groups {
+                None => {
+                    let sums = tile.multiply_rotated(codes, runs, bytes);
+                    tile.write(sums, product.accumulate);
                 }
-                if layout.groups.is_some() && !product.accumulate {
-                    tile.write([[simd.zero(); PANELS]; ROWS], false);
-                }
-                let mut bytes = Bytes { terms: bytes.terms.wrapping_add(first_panel), ..*bytes };
-                match layout.groups {
-                    None => {
-                        let sums = tile.multiply_rotated(codes, runs, bytes);
-                        tile.write(sums, product.accumulate);
-                    }
-                    Some(_) if WIDENED => tile.multiply_grouped(codes, Grouping::of(layout), runs, &mut bytes),
-                    Some(groups) => {
-                        let mut terms = MaybeUninit::<[Line; LANES * GROUP_TERM_LINES]>::uninit();
-                        for _ in 0..runs * RUN / groups.span() {
-                            let terms = terms.as_mut_ptr().cast::<Line>();
-                            for panel in 0..PANELS {
-                                widen_terms(simd, groups, tile.right.from(panel, 0), terms.add(panel));
-                            }
-                            (tile.right, bytes.terms) = (tile.right.from(0, groups.header_words()), terms);
-                            tile.multiply_grouped(codes, Grouping::of(layout), groups.span() / RUN, &mut bytes);
+                Some(_) if WIDENED => tile.multiply_grouped(codes, Grouping::of(layout), runs, &mut bytes),
+                Some(groups) => {
+                    let mut terms = MaybeUninit::<[Line; LANES * GROUP_TERM_LINES]>::uninit();
+                    for _ in 0..runs * RUN / groups.span() {
+                        let terms = terms.as_mut_ptr().cast::<Line>();
+                        for panel in 0..PANELS {
+                            widen_terms(simd, groups, tile.right.from(panel, 0), terms.add(panel));
                         }
+                        (tile.right, bytes.terms) = (tile.right.from(0, groups.header_words()), terms);
+                        tile.multiply_grouped(codes, Grouping::of(layout), groups.span() / RUN, &mut bytes);
                     }
                 }
-                tile.finish(product);
-            },
-        )
-    }
+            }
+        },
+    )
 }
 
 /// A row's entry among [`Bytes::scales`] or [`Bytes::sums`], in every lane.

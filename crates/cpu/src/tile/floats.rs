@@ -2,7 +2,7 @@
 
 use monojog_ops::FloatFormat;
 
-use super::{Product, STRIDE, Tile, for_each_width, tile_panels};
+use super::{Product, STRIDE, Tile, for_each_width};
 use crate::pack::{line_depth, unpack};
 use crate::simd::Simd;
 
@@ -37,29 +37,26 @@ unsafe fn kernel<S: Simd, const KIND: u8, const ROWS: usize, const PANELS: usize
     product: &mut Product,
     first_panel: usize,
 ) {
-    if const { ROWS > S::TILE_ROWS || PANELS > tile_panels::<S>(ROWS) } {
-        unreachable!("the tile does not fit in registers");
-    } else {
-        simd.enter(
-            #[inline(always)]
-            // SAFETY: the caller of `multiply` vouches for every line and word.
-            || unsafe {
-                let (mut tile, mut sums) =
-                    (Tile::<S, ROWS, PANELS>::new(simd, product, first_panel), [[simd.zero(); PANELS]; ROWS]);
-                for _ in 0..product.lines / STRIDE {
-                    tile.prefetch();
-                    for _ in 0..STRIDE {
-                        tile.add_line::<KIND>(&mut sums);
-                    }
-                }
-                for _ in 0..product.lines % STRIDE {
+    Tile::<S, ROWS, PANELS>::run(
+        simd,
+        product,
+        first_panel,
+        #[inline(always)]
+        // SAFETY: the caller of `multiply` vouches for every line and word.
+        |tile, product| unsafe {
+            let mut sums = [[simd.zero(); PANELS]; ROWS];
+            for _ in 0..product.lines / STRIDE {
+                tile.prefetch();
+                for _ in 0..STRIDE {
                     tile.add_line::<KIND>(&mut sums);
                 }
-                tile.write(sums, product.accumulate);
-                tile.finish(product);
-            },
-        )
-    }
+            }
+            for _ in 0..product.lines % STRIDE {
+                tile.add_line::<KIND>(&mut sums);
+            }
+            tile.write(sums, product.accumulate);
+        },
+    )
 }
 
 impl<S: Simd, const ROWS: usize, const PANELS: usize> Tile<S, ROWS, PANELS> {

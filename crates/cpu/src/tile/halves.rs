@@ -5,7 +5,7 @@
 
 use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
 
-use super::{Product, STRIDE, Tile, for_each_width, tile_panels};
+use super::{Product, STRIDE, Tile, for_each_width};
 use crate::simd::Simd;
 
 type Kernel<S> = unsafe fn(S, &mut Product, usize);
@@ -19,43 +19,40 @@ pub unsafe fn multiply_halves<S: Simd>(simd: S, product: &mut Product) {
 }
 
 unsafe fn kernel<S: Simd, const ROWS: usize, const PANELS: usize>(simd: S, product: &mut Product, first_panel: usize) {
-    if const { ROWS > S::TILE_ROWS || PANELS > tile_panels::<S>(ROWS) } {
-        unreachable!("the tile does not fit in registers");
-    } else {
-        simd.enter(
-            #[inline(always)]
-            // SAFETY: the caller of `multiply_halves` vouches for every line and word.
-            || unsafe {
-                let (mut tile, mut sums) =
-                    (Tile::<S, ROWS, PANELS>::new(simd, product, first_panel), [[simd.zero(); PANELS]; ROWS]);
-                for _ in 0..product.lines / STRIDE {
-                    tile.prefetch();
-                    for _ in 0..STRIDE {
-                        for parity in 0..2 {
-                            let mut weights = [simd.zero(); PANELS];
-                            for (panel, weights) in weights.iter_mut().enumerate() {
-                                *weights = simd.widen_bytes(simd.load(tile.right.at(panel, 0)), parity == 1);
-                            }
-                            tile.add_word(
-                                &mut sums,
-                                weights,
-                                parity * STRIDE,
-                                #[inline(always)]
-                                |a, b, sum| simd.dot_halves(a, b, sum),
-                            );
-                            // Otherwise both halves are kept, and the sums spill.
-                            compiler_fence(SeqCst);
+    Tile::<S, ROWS, PANELS>::run(
+        simd,
+        product,
+        first_panel,
+        #[inline(always)]
+        // SAFETY: the caller of `multiply_halves` vouches for every line and word.
+        |tile, product| unsafe {
+            let mut sums = [[simd.zero(); PANELS]; ROWS];
+            for _ in 0..product.lines / STRIDE {
+                tile.prefetch();
+                for _ in 0..STRIDE {
+                    for parity in 0..2 {
+                        let mut weights = [simd.zero(); PANELS];
+                        for (panel, weights) in weights.iter_mut().enumerate() {
+                            *weights = simd.widen_bytes(simd.load(tile.right.at(panel, 0)), parity == 1);
                         }
-                        tile.advance(1, 1);
+                        tile.add_word(
+                            &mut sums,
+                            weights,
+                            parity * STRIDE,
+                            #[inline(always)]
+                            |a, b, sum| simd.dot_halves(a, b, sum),
+                        );
+                        // Otherwise both halves are kept, and the sums spill.
+                        compiler_fence(SeqCst);
                     }
-                    tile.advance(STRIDE, 0);
+                    tile.advance(1, 1);
                 }
-                for sum in sums.as_flattened_mut() {
-                    *sum = simd.integers_to_f32(*sum);
-                }
-                tile.write(sums, product.accumulate);
-                tile.finish(product);
-            },
-        )
-    }
+                tile.advance(STRIDE, 0);
+            }
+            for sum in sums.as_flattened_mut() {
+                *sum = simd.integers_to_f32(*sum);
+            }
+            tile.write(sums, product.accumulate);
+        },
+    )
 }

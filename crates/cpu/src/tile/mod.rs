@@ -118,17 +118,22 @@ struct Tile<S, const ROWS: usize, const PANELS: usize> {
 
 #[allow(clippy::needless_range_loop, reason = "the indices also address memory")]
 impl<S: Simd, const ROWS: usize, const PANELS: usize> Tile<S, ROWS, PANELS> {
+    /// Runs `body`, which must be `#[inline(always)]`, on the tile of `product` from `first_panel` on.
     #[inline(always)]
-    fn new(simd: S, product: &Product, first_panel: usize) -> Self {
-        let &Product { left, right, sums, sums_stride: stride, far, near, .. } = product;
-        Self {
-            simd,
-            left: left.cast(),
-            right: right.from(first_panel, 0),
-            totals: sums.wrapping_add(first_panel),
-            stride,
-            far,
-            near,
+    fn run(simd: S, product: &mut Product, first_panel: usize, body: impl FnOnce(&mut Self, &Product)) {
+        if const { ROWS > S::TILE_ROWS || PANELS > tile_panels::<S>(ROWS) } {
+            unreachable!("the tile does not fit in registers");
+        } else {
+            simd.enter(
+                #[inline(always)]
+                || {
+                    let Product { left, right, sums, sums_stride: stride, far, near, .. } = *product;
+                    let (right, totals) = (right.from(first_panel, 0), sums.wrapping_add(first_panel));
+                    let mut tile = Self { simd, left: left.cast(), right, totals, stride, far, near };
+                    body(&mut tile, product);
+                    (product.far.next, product.near.next) = (tile.far.next, tile.near.next);
+                },
+            )
         }
     }
 
@@ -177,10 +182,5 @@ impl<S: Simd, const ROWS: usize, const PANELS: usize> Tile<S, ROWS, PANELS> {
                 unsafe { simd.store(total, if accumulate { simd.add(simd.load(total), sum) } else { sum }) };
             }
         }
-    }
-
-    #[inline(always)]
-    fn finish(self, product: &mut Product) {
-        (product.far.next, product.near.next) = (self.far.next, self.near.next);
     }
 }

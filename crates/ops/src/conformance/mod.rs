@@ -56,6 +56,8 @@ impl<'a> Trial<'a> {
         let attends = case.plan.attention_heads().next().is_some();
         let narrowest: FloatFormat = match formats.cache {
             CacheFormat::Float(format) if attends => format,
+            // Its products take the weights of attention in 16 bits.
+            CacheFormat::Int8 if attends && formats.activations == FloatFormat::F32 => FloatFormat::F16,
             _ => formats.activations,
         };
         let in_int8 = InInt8 { activations: true, attention: formats.cache == CacheFormat::Int8 };

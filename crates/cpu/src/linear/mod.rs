@@ -3,23 +3,22 @@
 //! An item of work is one strip of outputs for a run of rows. It goes through the strip block by block, each block
 //! staying in the second-level cache while the rows stream past it and the next block is prefetched.
 
+mod method;
+
 use std::ops::Range;
 
+use method::Method;
 use monojog_ops::{Activation, Coding};
 
 use crate::memory::Scratch;
-use crate::pack::{Panels, line_depth};
+use crate::pack::Panels;
 use crate::pool::Pool;
 use crate::prefetch::{CacheLevel, Lookahead, prefetch};
 use crate::rows::{BLOCK_WORDS, ROW_LINES, Rows};
 use crate::simd::math::activate;
 use crate::simd::{LANES, Line, Simd};
-use crate::tile::{
-    Bytes, CODED_ROWS, Grouping, Product, TILE_PANELS, multiply, multiply_bytes, multiply_codes, rounds, tile_panels,
-    tiles_of,
-};
+use crate::tile::{Product, TILE_PANELS, rounds, tile_panels, tiles_of};
 use crate::weights::{Matrix, STRIP, block_panels};
-use crate::widen::{widen_codes, widen_floats};
 
 /// The most rows in an item: their sums share the second-level cache with two blocks of weights.
 const MOST_ROWS: usize = 264;
@@ -27,12 +26,8 @@ const MOST_ROWS: usize = 264;
 const FEWEST_ROWS: usize = 48;
 /// Items for each thread, so that the last one to finish keeps the others waiting only briefly.
 const ITEMS_PER_THREAD: usize = 24;
-/// From this many tiles on, widening a block of 16-bit weights once beats doing so in every tile.
-const TILES_TO_WIDEN: usize = 4;
 /// Fewer tiles than this keep their rows in the nearest caches unaided.
 const TILES_IN_FIRST_CACHE: usize = 3;
-/// The same for coded weights, in rows.
-const ROWS_TO_WIDEN: usize = 25;
 /// How far ahead of a lone tile its weights are prefetched, in lines.
 const STREAM_LEAD: usize = 96;
 
@@ -173,18 +168,12 @@ impl Item {
         spare: &mut [Line],
         done: impl Fn(Range<usize>, &[Line]),
     ) {
-        let narrow_coding = matrix.coding.filter(|&coding| coding != Coding::Rotated8);
-        let (narrow_coding, direct_coding) =
-            if self.rows.len() < ROWS_TO_WIDEN { (None, narrow_coding) } else { (narrow_coding, None) };
-        let tallest = if direct_coding.is_some() { CODED_ROWS.min(S::TILE_ROWS) } else { S::TILE_ROWS };
+        let method = Method::choose::<S>(matrix, self.input.format, self.rows.len());
+        let tallest = method.tallest::<S>();
         let (tiles, blocks) = (self.rows.len().div_ceil(tallest), matrix.blocks);
         let panels = TILE_PANELS.min((matrix.outputs - self.strip * STRIP).div_ceil(LANES));
         let passes = panels.div_ceil(tile_panels::<S>(self.rows.len().div_ceil(tiles)));
         let (just_packed, widened) = spare.split_at_mut(BLOCK_LINES);
-        let grouping = matrix.coding.map(|coding| Grouping::of(coding.layout()));
-        let widens_floats = tiles >= TILES_TO_WIDEN && matrix.format != self.input.format;
-        let line_width =
-            if grouping.is_some() { 4 } else { line_depth(matrix.format) / (1 + usize::from(widens_floats)) };
         for block in 0..blocks {
             let (mut packed, packed_lines) = matrix.block::<S>(self.strip, block);
             if let Some(source) = &matrix.unpacked {
@@ -196,7 +185,7 @@ impl Item {
 
             // A lone tile is bound by memory, and follows its own stream closely. Several tiles have time to bring in the
             // whole of the next block, and each brings in the rows of the next.
-            let rounds = rounds(passes * width.div_ceil(line_width));
+            let rounds = rounds(passes * method.lines(width));
             let stream = |(panels, lines): (Panels, usize), rounds: usize| match matrix.unpacked {
                 None => Lookahead::spread(panels.at(0, 0), lines * TILE_PANELS * size_of::<Line>(), rounds),
                 Some(_) => Lookahead::NONE,
@@ -206,14 +195,7 @@ impl Item {
             let mut far = following.filter(|_| !is_lone).map_or(Lookahead::NONE, |block| stream(block, tiles * rounds));
 
             // SAFETY: the block is packed, and `widened` has room for a block of f32 or of bytes and terms.
-            let (right, terms) = unsafe {
-                match narrow_coding {
-                    Some(coding) => widen_codes(simd, coding, packed, width, widened),
-                    None if widens_floats => (widen_floats(simd, packed, packed_lines, widened), std::ptr::null()),
-                    None => (packed, std::ptr::null()),
-                }
-            };
-
+            let (right, terms) = unsafe { method.operand(simd, packed, width, widened) };
             for rows in tiles_of(self.rows.clone(), tallest) {
                 let (next_block, next_row) =
                     if rows.end < self.rows.end { (block, rows.end) } else { ((block + 1) % blocks, self.rows.start) };
@@ -226,14 +208,13 @@ impl Item {
                         rounds,
                     ),
                 };
-                let left = self.input.block(block, rows.start);
                 let mut product = Product {
-                    left,
+                    left: self.input.block(block, rows.start),
                     left_format: self.input.format,
                     rows: rows.len(),
                     right,
                     panels,
-                    lines: width.div_ceil(line_width),
+                    lines: method.lines(width),
                     sums: sums[(rows.start - self.rows.start) * TILE_PANELS..].as_mut_ptr(),
                     sums_stride: TILE_PANELS,
                     accumulate: block > 0,
@@ -241,19 +222,10 @@ impl Item {
                     near,
                 };
                 // SAFETY: the lines lie in one block of the input, and `sums` has a strip for each row.
-                unsafe {
-                    match (
-                        grouping.map(|grouping| (grouping, Bytes { terms, ..Bytes::of(left, grouping) })),
-                        direct_coding,
-                    ) {
-                        (Some((_, bytes)), Some(coding)) => multiply_codes(simd, &mut product, coding, &bytes),
-                        (Some((grouping, bytes)), None) => multiply_bytes(simd, &mut product, grouping, &bytes),
-                        (None, _) => multiply(simd, &mut product),
-                    }
-                };
+                unsafe { method.multiply(simd, &mut product, terms) };
                 far = product.far;
                 if block + 1 == blocks {
-                    if grouping == Some(Grouping::Rotated) && rows.start == self.rows.start {
+                    if rows.start == self.rows.start && matrix.coding.is_some_and(Coding::is_rotated) {
                         for (panel, scales) in sums[self.rows.len() * TILE_PANELS..].iter_mut().enumerate() {
                             // SAFETY: the last block ends with the scales.
                             *scales = unsafe { *packed.at(panel, packed_lines - 1) };
