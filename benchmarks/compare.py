@@ -6,6 +6,7 @@ that the first round leaves far behind sits out the rest. Let nothing else run m
 
 import argparse
 import os
+import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable
@@ -33,6 +34,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--openvino", action="store_true", help="needs the package openvino-genai")
     parser.add_argument("--quant", choices=["int8", "int4"], help="Monojog also runs the peers' files as they are")
     parser.add_argument("--kv-cache", choices=["auto", "int8"], default="auto", help="for every engine")
+    parser.add_argument("--skip", help="leave out the peers whose rows match this regular expression")
     parser.add_argument("--prompt", type=int, default=512)
     parser.add_argument("--generate", type=int, default=64)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
@@ -73,7 +75,7 @@ def peers(arguments: argparse.Namespace, name: str, workload: Workload) -> dict[
             runs[f"OpenVINO GenAI {kind}"] = partial(
                 engines.openvino, file, workload, "u8" if is_int8 else "bf16" if has_bf16 else "f16"
             )
-    return runs
+    return {peer: run for peer, run in runs.items() if not (arguments.skip and re.search(arguments.skip, peer))}
 
 
 def limits(info: dict[str, Any], ceilings: list[dict[str, Any]], workload: Workload) -> Rates:

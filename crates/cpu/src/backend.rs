@@ -6,6 +6,7 @@ use std::sync::Arc;
 use monojog_ops::{Backend, CacheFormat, Chunk, FloatFormat, Formats, Index, PageId, Plan, Value, WeightSource};
 
 use crate::attention::paged::PagedAttention;
+use crate::balance::input_scales;
 use crate::batch::Batch;
 use crate::cache::Cache;
 use crate::level::{Level, with_simd};
@@ -50,15 +51,17 @@ pub fn compile(plan: &Plan, source: Arc<dyn WeightSource>, settings: &Settings) 
         "activations are f32, or bf16 with a bf16 or int8 cache"
     );
     with_simd!(settings.level, simd => {
+        let mut pool = Pool::new(settings.threads)?;
+        let scales = input_scales(simd, &mut pool, (plan, &*source), &formats.weights);
         let mut cpu = Cpu {
             simd,
             program: Program::new(plan, formats),
-            weights: Weights::new(plan, source, formats)?,
+            weights: Weights::new(plan, source, formats, scales)?,
             cache: Cache::new(plan, cache, settings.pages)?,
             activations,
             buffers: Region::new(0)?,
             partials: Scratch::default(),
-            pool: Pool::new(settings.threads)?,
+            pool,
             has_answered: false,
         };
         if settings.start_early { cpu.weights.pack_unreadable(simd, &mut cpu.pool) } else { cpu.finish_loading() }
@@ -254,9 +257,9 @@ impl<S: Simd> Step<'_, S> {
                     let (function, input) = (places.pointwise(function), places.rows(input));
                     each_row!(output, row => rowwise::map(simd, &function, &input, &output, row));
                 }
-                Kernel::Quantise { input, form, output } => {
-                    let input = places.rows(input);
-                    each_row!(output, row => quantise_row(simd, form, &input, &output, row));
+                Kernel::Quantise { input, form, reader, output } => {
+                    let (input, factors) = (places.rows(input), places.weights.input_factors(reader));
+                    each_row!(output, row => quantise_row(simd, form, factors, &input, &output, row));
                 }
                 Kernel::Rotate { input, rope, output } => {
                     let (turns, input) = (&self.turns[rope], places.rows(input));

@@ -6,9 +6,11 @@
 
 pub mod attention;
 mod backend;
+mod balance;
 mod batch;
 mod cache;
 mod ceilings;
+mod export;
 mod level;
 mod linear;
 mod memory;
@@ -30,7 +32,7 @@ mod widen;
 pub use backend::{Settings, compile};
 pub use cache::page_bytes;
 pub use ceilings::{Ceilings, measure_ceilings};
+pub use export::Exporter;
 pub use level::{Level, LevelError};
 pub use pool::{MAX_THREADS, OpenMpParallel};
-pub use recode::Exporter;
 pub use weights::weight_bytes;

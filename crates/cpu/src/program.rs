@@ -13,8 +13,8 @@ pub struct Layer {
     pub bias: Option<WeightId>,
 }
 
-/// The form in which a layer takes its input.
-type Form<'a> = dyn Fn(&Layer) -> Input + 'a;
+/// The form in which a layer takes its input, and its matrix if that may scale the input.
+type Form<'a> = dyn Fn(&Layer) -> (Input, Option<WeightId>) + 'a;
 
 pub struct Projection {
     pub layer: Layer,
@@ -44,9 +44,11 @@ pub enum Kernel {
         function: Pointwise<Value>,
         output: Value,
     },
+    /// For the matrix `reader`, or its siblings.
     Quantise {
         input: Value,
         form: Input,
+        reader: WeightId,
         output: Value,
     },
     /// `rope` is a place in [`Program::ropes`].
@@ -136,7 +138,13 @@ impl Program {
         let output = Value(plan.nodes().len() - 1);
         let mut program =
             Self { instructions: vec![], buffers: buffers.collect(), output, ropes: vec![], row_blocks: 0 };
-        let form = |layer: &Layer| Input::of(formats.weights[layer.weight.0], formats.activations);
+        let gated = plan.gated_inputs();
+        let form = |&Layer { weight, .. }: &Layer| {
+            (
+                Input::of(formats.weights[weight.0], formats.activations),
+                gated.iter().map(|input| input.reader).find(|&reader| reader == weight),
+            )
+        };
         program.fuse(plan, &form);
         program.join_siblings(&form);
         program.narrow_operands(&form);
@@ -228,7 +236,7 @@ impl Program {
         let (mut wide, f32) = (vec![false; self.buffers.len()], Input::Float(FloatFormat::F32));
         for Instruction { kernel, .. } in &self.instructions {
             let mut inputs = kernel.inputs();
-            if matches!(kernel, Kernel::Project { projections, .. } if form(&projections[0].layer) == Input::Float(FloatFormat::Bf16))
+            if matches!(kernel, Kernel::Project { projections, .. } if form(&projections[0].layer).0 == Input::Float(FloatFormat::Bf16))
             {
                 inputs.pop();
             }
@@ -236,14 +244,14 @@ impl Program {
         }
         for mut instruction in std::mem::take(&mut self.instructions) {
             if let Kernel::Project { input, projections } = &mut instruction.kernel
-                && let form = form(&projections[0].layer)
+                && let (form, _) = form(&projections[0].layer)
                 && form != f32
             {
                 if wide[input.0] {
                     let output = Value(self.buffers.len());
                     let kernel = match form {
                         Input::Float(_) => Kernel::Map { input: *input, function: Pointwise::Copy, output },
-                        _ => Kernel::Quantise { input: *input, form, output },
+                        _ => Kernel::Quantise { input: *input, form, reader: projections[0].layer.weight, output },
                     };
                     self.buffers.push(self.buffers[input.0]);
                     self.instructions.push(Instruction { kernel, outputs_only: instruction.outputs_only });

@@ -11,7 +11,7 @@ use monojog_ops::{FloatFormat, WeightFormat};
 use crate::pack::line_depth;
 use crate::rotation::{GROUP_VECTORS, Group, SHORT_VECTORS, padded_lines, rotate};
 use crate::rows::{BLOCK_WORDS, Rows};
-use crate::simd::{LANES, Simd};
+use crate::simd::{LANES, Line, Simd};
 use crate::tile::{Bytes, Grouping};
 
 /// A largest magnitude below this is taken to be this, so that its reciprocal is finite.
@@ -197,12 +197,19 @@ unsafe fn quantise_grouped<S: Simd>(simd: S, input: &Rows, output: &Rows, row: u
     }
 }
 
-/// Quantises one row of `input` into the `form` that `output` is a buffer for.
+/// Quantises one row of `input` into the `form` that `output` is a buffer for. Only a rotated one has `factors`.
 ///
 /// # Safety
 /// The row must exist in both buffers, and no other thread may be using that of the output.
 #[inline(always)]
-pub unsafe fn quantise_row<S: Simd>(simd: S, form: Input, input: &Rows, output: &Rows, row: usize) {
+pub unsafe fn quantise_row<S: Simd>(
+    simd: S,
+    form: Input,
+    factors: Option<&[Line]>,
+    input: &Rows,
+    output: &Rows,
+    row: usize,
+) {
     let (input, output) = (*input, *output);
     // SAFETY: as for this function.
     unsafe {
@@ -214,11 +221,19 @@ pub unsafe fn quantise_row<S: Simd>(simd: S, form: Input, input: &Rows, output: 
             input.width,
             #[inline(always)]
             |column, count| {
-                if count != GROUP / 2 {
-                    return input.load_run::<S, GROUP_VECTORS>(simd, row, column, count);
+                let mut group = if count == SHORT_GROUP {
+                    let ([a, b, c, d], zero) =
+                        (input.load_run::<S, SHORT_VECTORS>(simd, row, column, count), simd.zero());
+                    [a, b, c, d, zero, zero, zero, zero]
+                } else {
+                    input.load_run::<S, GROUP_VECTORS>(simd, row, column, count)
+                };
+                if let Some(factors) = factors {
+                    for (vector, factors) in group.iter_mut().zip(&factors[column / LANES..][..GROUP_VECTORS]) {
+                        *vector = simd.mul(*vector, simd.read(factors));
+                    }
                 }
-                let ([a, b, c, d], zero) = (input.load_run::<S, SHORT_VECTORS>(simd, row, column, count), simd.zero());
-                [a, b, c, d, zero, zero, zero, zero]
+                group
             },
             &output,
             row,

@@ -2,21 +2,17 @@
 //!
 //! Every step rounds alike on every instruction set, so a quantised model has the same bytes wherever it is made.
 
-use std::io;
 use std::ops::Range;
-use std::sync::{Mutex, PoisonError};
 
 use monojog_ops::coding::{ByCoding, Layout, ROTATED_ZERO, RUN};
 use monojog_ops::quant::{LARGEST, SHORT_GROUP};
-use monojog_ops::{Coding, FloatFormat, MatrixView, Weight, WeightFormat, WeightId, WeightSource};
+use monojog_ops::{Coding, FloatFormat, MatrixView, WeightId, WeightSource};
 
-use crate::level::{Level, with_simd};
 use crate::pack::load_run;
-use crate::pool::Pool;
+
 use crate::quant::magnitudes;
 use crate::rotation::{SHORT_VECTORS, padded_lines, rotate_row};
 use crate::simd::{LANES, Line, Simd};
-use crate::weights::STRIP;
 
 /// The code nearest to a number is looked up by its place among this many, which are evenly spread over the bytes.
 const PLACES: usize = 1024;
@@ -29,21 +25,23 @@ pub struct Recoder {
     decoded: Vec<f32>,
     encoded: Vec<u32>,
     row: Vec<Line>,
+    scales: Vec<Line>,
     codes: Vec<u8>,
 }
 
 impl Recoder {
     /// `rows` of a weight `width` wide: in the coding `to`, which is rotated or the stored one, or else as numbers.
+    /// Those that are not rotated yet are first multiplied by its input scales.
     pub fn rows<'a, S: Simd>(
         &'a mut self,
         simd: S,
         (source, id): (&'a dyn WeightSource, WeightId),
         (rows, width): (Range<usize>, usize),
-        to: Option<Coding>,
+        to: Option<(Coding, Option<&[f32]>)>,
     ) -> MatrixView<'a> {
         let (from, count) = (source.format(id).coding(), rows.len());
         let mut view = source.rows(id, rows, &mut self.stored);
-        if from == to {
+        if from == to.map(|(coding, _)| coding) {
             return view;
         }
         if let Some(coding) = from {
@@ -56,13 +54,25 @@ impl Recoder {
             }
             view = MatrixView::dense(bytemuck::cast_slice(&self.decoded), FloatFormat::F32, width);
         }
-        let Some(coding) = to else { return view };
+        let Some((coding, scales)) = to else { return view };
         assert!(coding.is_rotated(), "nothing is quantised to {coding}");
         let row_words = coding.layout().row_words(width);
         self.encoded.resize(count * row_words, 0);
         self.row.resize(padded_lines(width), Line::default());
         self.codes.resize(self.row.len() * LANES, 0);
-        coding.dispatch(Encode { simd, view, row: &mut self.row, codes: &mut self.codes, words: &mut self.encoded });
+        self.scales.clear();
+        self.scales.resize(self.row.len(), Line([1.0; LANES]));
+        if let Some(scales) = scales.filter(|_| !from.is_some_and(Coding::is_rotated)) {
+            bytemuck::cast_slice_mut(&mut self.scales)[..width].copy_from_slice(scales);
+        }
+        coding.dispatch(Encode {
+            simd,
+            view,
+            scales: &self.scales,
+            row: &mut self.row,
+            codes: &mut self.codes,
+            words: &mut self.encoded,
+        });
         MatrixView::dense(bytemuck::cast_slice(&self.encoded), FloatFormat::F32, row_words)
     }
 }
@@ -140,6 +150,7 @@ const fn nearest_codes(layout: Layout) -> [u8; PLACES] {
 struct Encode<'a, S> {
     simd: S,
     view: MatrixView<'a>,
+    scales: &'a [Line],
     row: &'a mut [Line],
     codes: &'a mut [u8],
     words: &'a mut [u32],
@@ -149,15 +160,16 @@ impl<S: Simd> ByCoding for Encode<'_, S> {
     type Output = ();
 
     fn run<const CODING: usize>(self) {
-        let Self { simd, view, row, codes, words } = self;
+        let Self { simd, view, scales, row, codes, words } = self;
         if const { Coding::ALL[CODING].is_rotated() } {
             simd.enter(
                 #[inline(always)]
                 || {
                     let layout = const { Coding::ALL[CODING].layout() };
                     for (index, words) in words.chunks_exact_mut(layout.row_words(view.shape()[1])).enumerate() {
-                        for (vector, line) in row.iter_mut().enumerate() {
-                            *line = simd.line(load_run(simd, &view, index, vector * LANES));
+                        for (vector, (line, scales)) in row.iter_mut().zip(scales).enumerate() {
+                            *line =
+                                simd.line(simd.mul(load_run(simd, &view, index, vector * LANES), simd.read(scales)));
                         }
                         rotate_row::<S, false>(simd, row);
                         let (scale, words) = words.split_last_mut().expect("a row ends with its scale");
@@ -199,50 +211,5 @@ fn choose_codes<S: Simd>(simd: S, row: &mut [Line], factor: f32, nearest: &[u8; 
                 *code = nearest[line.0[lane].to_bits() as usize % PLACES];
             }
         }
-    }
-}
-
-/// Gives whole weights in the formats that a model would hold them in, for saving.
-pub struct Exporter {
-    level: Level,
-    pool: Pool,
-}
-
-impl Exporter {
-    /// It fails for want of threads.
-    pub fn new(level: Level, threads: usize) -> io::Result<Self> {
-        Ok(Self { level, pool: Pool::new(threads)? })
-    }
-
-    /// The little-endian bytes of one of `source`'s weights in `format`, row by row. A coding must be rotated, or the
-    /// stored one.
-    pub fn export(
-        &mut self,
-        source: &dyn WeightSource,
-        id: WeightId,
-        weight: &Weight,
-        format: WeightFormat,
-    ) -> Vec<u8> {
-        let (element, columns) = format.row(weight.columns());
-        let strips: Vec<Mutex<Vec<u8>>> = (0..weight.rows().div_ceil(STRIP)).map(|_| Mutex::default()).collect();
-        let level = self.level;
-        self.pool.run(strips.len(), &|strip, _| {
-            let (rows, mut recoder) = (strip * STRIP..weight.rows().min((strip + 1) * STRIP), Recoder::default());
-            let view =
-                with_simd!(level, simd => recoder.rows(simd, (source, id), (rows, weight.columns()), format.coding()));
-            let mut bytes = strips[strip].lock().unwrap_or_else(PoisonError::into_inner);
-            for (row, column) in (0..view.shape()[0]).flat_map(|row| (0..columns).map(move |column| (row, column))) {
-                match format {
-                    WeightFormat::Float(_) => element.encode(view.get(row, column), &mut bytes),
-                    WeightFormat::Coded(_) => bytes.extend(view.word(row, column).to_le_bytes()),
-                }
-            }
-        });
-        source.release(id, 0..weight.rows());
-        strips
-            .into_iter()
-            .map(|strip| strip.into_inner().unwrap_or_else(PoisonError::into_inner))
-            .collect::<Vec<_>>()
-            .concat()
     }
 }

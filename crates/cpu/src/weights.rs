@@ -11,6 +11,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
+use monojog_ops::quant::GROUP;
 use monojog_ops::{Coding, FloatFormat, Formats, MatrixView, Plan, Weight, WeightFormat, WeightId, WeightSource};
 
 use crate::memory::{Region, Shared};
@@ -137,6 +138,8 @@ struct Place {
     /// The weights in a row, and the bytes that they are stored in.
     width: usize,
     stored_bytes: usize,
+    /// Its input scales, and their reciprocals in whole groups.
+    scales: Option<(Vec<f32>, Vec<Line>)>,
     is_packed: bool,
 }
 
@@ -150,7 +153,12 @@ pub struct Weights {
 
 impl Weights {
     /// Copies the vectors, and sets memory aside for the matrices.
-    pub fn new(plan: &Plan, source: Arc<dyn WeightSource>, formats: &Formats) -> io::Result<Self> {
+    pub fn new(
+        plan: &Plan,
+        source: Arc<dyn WeightSource>,
+        formats: &Formats,
+        mut input_scales: Vec<Option<Vec<f32>>>,
+    ) -> io::Result<Self> {
         let region = Region::new(weight_bytes(plan, formats) / size_of::<Line>())?;
         let (mut places, mut front, mut back) = (Vec::new(), 0, region.lines());
         for (id, (weight, &format)) in plan.weights().iter().zip(&formats.weights).enumerate() {
@@ -172,7 +180,15 @@ impl Weights {
             };
             let matrix = Matrix::new(region.at(first_line), weight, format, formats.activations);
             let stored_bytes = columns * element.size();
-            places.push(Place { first_line, matrix, width, stored_bytes, is_packed: !weight.is_matrix() });
+            let scales = input_scales[id.0].take().map(|scales| {
+                let mut factors = vec![Line::default(); width.next_multiple_of(GROUP) / LANES];
+                bytemuck::cast_slice_mut(&mut factors)
+                    .iter_mut()
+                    .zip(&scales)
+                    .for_each(|(factor, scale): (&mut f32, _)| *factor = scale.recip());
+                (scales, factors)
+            });
+            places.push(Place { first_line, matrix, width, stored_bytes, scales, is_packed: !weight.is_matrix() });
         }
         Ok(Self { region, places, source: Some(source) })
     }
@@ -214,10 +230,10 @@ impl Weights {
         }
         pool.run(pieces.len(), &|piece, _| {
             let ((id, rows), mut recoder) = (pieces[piece].clone(), Recoder::default());
-            let Place { matrix, width, .. } = self.places[id.0];
+            let Place { matrix, width, ref scales, .. } = self.places[id.0];
+            let to = matrix.coding.map(|coding| (coding, scales.as_ref().map(|(scales, _)| scales.as_slice())));
             for first in rows.clone().step_by(STRIP) {
-                let strip =
-                    recoder.rows(simd, (&*source, id), (first..rows.end.min(first + STRIP), width), matrix.coding);
+                let strip = recoder.rows(simd, (&*source, id), (first..rows.end.min(first + STRIP), width), to);
                 for block in 0..matrix.blocks {
                     // SAFETY: pieces are whole strips, and do not overlap.
                     unsafe { matrix.pack_block(simd, &strip, [0, block], matrix.block::<S>(first / STRIP, block).0) };
@@ -235,6 +251,11 @@ impl Weights {
             unpacked: self.source.as_ref().filter(|_| !is_packed).and_then(|source| source.in_place(id)),
             ..matrix
         }
+    }
+
+    /// What the input of a matrix is multiplied by, if it has input scales.
+    pub fn input_factors(&self, id: WeightId) -> Option<&[Line]> {
+        self.places[id.0].scales.as_ref().map(|(_, factors)| factors.as_slice())
     }
 
     pub fn vector(&self, id: WeightId) -> &[Line] {

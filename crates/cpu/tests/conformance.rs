@@ -92,7 +92,7 @@ fn quantising_loses_little_and_gives_the_same_bytes_on_every_level() {
     for (coding, least_error) in
         [(Coding::Rotated4, 0.0975), (Coding::Rotated5, 0.0501), (Coding::Rotated6, 0.0323), (Coding::Rotated8, 0.0080)]
     {
-        let export = |level| Exporter::new(level, 2).unwrap().export(&source, id, weight, Coded(coding));
+        let export = |level| Exporter::new(level, 2, &plan, &source, &[Coded(coding)]).unwrap().export(id);
         let exported: Vec<Vec<u8>> = Level::available().into_iter().map(export).collect();
         assert!(exported.iter().all(|bytes| *bytes == exported[0]), "{coding} depends on the level");
         let quantised = RandomWeights::new(&plan, &[Coded(coding)]).with(id, exported[0].clone());

@@ -6,11 +6,11 @@ use std::path::Path;
 use monojog_checkpoint::{FORMAT_VERSION, NewFolder, WEIGHTS_FILE, save_weights, write_file};
 use monojog_cpu::Exporter;
 use monojog_models::QUANT_METHOD;
-use monojog_ops::WeightId;
+use monojog_ops::{FloatFormat, WeightFormat, WeightId};
 use monojog_text::{ChatTemplate, Tokenizer};
 use serde_json::{Value, json};
 
-use crate::load::{Defaults, Opened, files, weight_formats};
+use crate::load::{Defaults, Opened, files, scales_of, weight_formats};
 use crate::{Dtype, Error, Info, KvCache, LoadOptions};
 
 /// Saves the model `name` to the new folder `output`, quantised as `options.quant` says or as its GGUF file is. It then
@@ -61,13 +61,22 @@ pub fn convert(
         text.iter().try_for_each(|text| write_file(&folder.file(file), |file| file.write_all(text.as_bytes())))?;
     }
 
-    let work = RefCell::new((Exporter::new(opened.level, opened.threads)?, 0, on_progress));
-    save_weights(&folder.file(WEIGHTS_FILE), plan.weights(), &formats, &|id| {
-        let ((exporter, done, on_progress), weight) = (&mut *work.borrow_mut(), &plan.weights()[id]);
-        let bytes = exporter.export(&stored, WeightId(id), weight, formats[id]);
+    let exporter = Exporter::new(opened.level, opened.threads, plan, &stored, &formats)?;
+    let (mut weights, mut saved_formats, mut scales) =
+        (plan.weights().to_vec(), formats.clone(), Vec::<Vec<u8>>::new());
+    for (matrix, numbers) in plan.weights().iter().zip(&exporter.input_scales) {
+        let Some(numbers) = numbers else { continue };
+        weights.push(scales_of(matrix));
+        saved_formats.push(WeightFormat::Float(FloatFormat::F32));
+        scales.push(numbers.iter().flat_map(|number| number.to_le_bytes()).collect());
+    }
+    let work = RefCell::new((exporter, 0, on_progress));
+    save_weights(&folder.file(WEIGHTS_FILE), &weights, &saved_formats, &|id| {
+        let Some(weight) = plan.weights().get(id) else { return scales[id - formats.len()].clone() };
+        let (exporter, done, on_progress) = &mut *work.borrow_mut();
         *done += weight.rows() * weight.columns();
         on_progress(*done, plan.parameters());
-        bytes
+        exporter.export(WeightId(id))
     })?;
     folder.finish(files::CONFIG)?;
     Ok(Info { model: output.display().to_string(), ..info })

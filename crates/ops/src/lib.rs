@@ -24,7 +24,7 @@ pub use backend::{Backend, Chunk, Observer, PAGE_TOKENS, PageId};
 pub use builder::{Bias, Builder};
 pub use coding::Coding;
 pub use format::{CacheFormat, FloatFormat, Formats, WeightFormat};
-pub use plan::{Activation, Heads, Index, Node, NormKind, Op, Plan, Value, Weight, WeightId};
+pub use plan::{Activation, GatedInput, Heads, Index, Node, NormKind, Op, Plan, Value, Weight, WeightId};
 pub use positions::{Rope, RopeScaling, sinusoid};
 pub use precision::Quant;
 pub use random::{Dropout, RowDropout, random_bits};

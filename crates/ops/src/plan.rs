@@ -138,6 +138,17 @@ pub struct Node {
     pub width: usize,
 }
 
+/// The input of a gated feed-forward's last layer: activation(gate) · up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct GatedInput {
+    /// That layer's matrix, which has no other use.
+    pub reader: WeightId,
+    /// The matrices of the gate and of up.
+    pub makers: [WeightId; 2],
+    /// The gain of the norm that they read, if they read one.
+    pub gain: Option<WeightId>,
+}
+
 /// A model's computation, from token ids to one output row per token. Made by a [`Builder`](crate::Builder), which
 /// checks the shapes, so back ends trust them.
 #[derive(Clone, Debug, PartialEq)]
@@ -182,6 +193,27 @@ impl Plan {
         };
         let is_kept = self.nodes[value.0].op.inputs().is_empty() || self.block_outputs.contains(&value);
         (is_kept && value.0 + 1 < self.nodes.len()) || self.nodes[value.0..].iter().any(is_whole_input)
+    }
+
+    /// The input of each gated feed-forward's last layer.
+    pub fn gated_inputs(&self) -> Vec<GatedInput> {
+        let op = |value: Value| &self.nodes[value.0].op;
+        let linear = |op: &Op| if let Op::Linear { input, weight, .. } = *op { Some((input, weight)) } else { None };
+        let mut uses = vec![0; self.weights.len()];
+        for node in &self.nodes {
+            if let Op::Linear { weight, .. } | Op::Embed { table: weight, .. } = node.op {
+                uses[weight.0] += 1;
+            }
+        }
+        let gated = |node: &Node| {
+            let (product, reader) = linear(&node.op).filter(|(_, reader)| uses[reader.0] == 1)?;
+            let Op::Multiply(activated, up) = *op(product) else { return None };
+            let Op::Activate { input: gate, .. } = *op(activated) else { return None };
+            let ((input, gate), (up_input, up)) = (linear(op(gate))?, linear(op(up))?);
+            let gain = if let Op::Norm { gain, .. } = *op(input) { Some(gain) } else { None };
+            (input == up_input).then_some(GatedInput { reader, makers: [gate, up], gain })
+        };
+        self.nodes.iter().filter_map(gated).collect()
     }
 
     /// The heads of each attention operation, in order.

@@ -49,6 +49,7 @@ pub fn run(
     let mut weights: Vec<Matrix> =
         plan.weights().iter().enumerate().map(|(id, weight)| stored_matrix(source, WeightId(id), weight)).collect();
     weights.iter_mut().flatten().flatten().for_each(|number| *number = round(*number));
+    let input_scales: Vec<_> = (0..weights.len()).map(|id| source.input_scales(WeightId(id))).collect();
     let vector = |id: WeightId| weights[id.0][0].as_slice();
     let biased = |row: Vec<f64>, bias: Option<WeightId>| match bias {
         Some(bias) => zip_with(&row, vector(bias), |x, bias| x + bias),
@@ -75,6 +76,9 @@ pub fn run(
                 }
                 Op::Linear { input, weight, bias } => {
                     let mut input = row(input).to_vec();
+                    if let Some(scales) = &input_scales[weight.0] {
+                        input.iter_mut().zip(scales).for_each(|(x, &scale)| *x /= f64::from(scale));
+                    }
                     input.resize(weights[weight.0][0].len(), 0.0);
                     if let Some(coding) = source.format(weight).coding().filter(|_| in_int8.activations) {
                         input = round_activations(&input, coding);

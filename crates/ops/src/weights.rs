@@ -119,6 +119,12 @@ pub trait WeightSource: Send + Sync {
     /// Some rows of any weight. They are gathered in `buffer` if need be.
     fn rows<'a>(&'a self, weight: WeightId, rows: Range<usize>, buffer: &'a mut Vec<u32>) -> MatrixView<'a>;
 
+    /// What each column of a matrix was multiplied by before it was rotated, and so what its input is to be divided by.
+    /// Only the reader of a [`GatedInput`](crate::GatedInput) can have them.
+    fn input_scales(&self, _weight: WeightId) -> Option<Vec<f32>> {
+        None
+    }
+
     /// Says that `rows` of a weight have been copied, so that their memory can go and the model is never held twice.
     fn release(&self, _weight: WeightId, _rows: Range<usize>) {}
 }

@@ -1,6 +1,7 @@
 //! Reading the paged cache for the queries on one KV head.
 
 use std::ops::Range;
+use std::ptr::null_mut;
 
 use monojog_ops::{PAGE_TOKENS, RowDropout};
 
@@ -9,7 +10,7 @@ use super::paged::PagedAttention;
 use super::products::{BLOCK_KEYS, BLOCK_PAGES, Keys, Operand};
 use super::scores::{Kernel, Query};
 use crate::batch::Sequence;
-use crate::cache::{ANCHORS, ByteLayout, HeadLayout};
+use crate::cache::{ANCHORS, ByteLayout, Head, HeadLayout};
 use crate::memory::Shared;
 use crate::quant::{Input, quantise_rotated};
 use crate::rotation::GROUP_VECTORS;
@@ -20,7 +21,7 @@ use crate::simd::{LANES, Line, Simd};
 const LEAD_PAGES: usize = 1;
 
 /// The head in each page of a block, and the tokens that it holds.
-type BlockHeads = [(*mut Line, usize); BLOCK_PAGES];
+type BlockHeads = [(Head, usize); BLOCK_PAGES];
 
 /// To the kernel, a query's place is its row and its first column.
 #[derive(Clone, Copy)]
@@ -49,13 +50,16 @@ impl PagedGroup<'_> {
         std::array::from_fn(|index| {
             let tokens = chunk.end().saturating_sub(block * BLOCK_KEYS + index * PAGE_TOKENS).min(PAGE_TOKENS);
             let id = (tokens > 0).then(|| chunk.pages[block * BLOCK_PAGES + index]);
-            (id.map_or(std::ptr::null_mut(), |id| cache.head(id, *layer, self.kv_head)), tokens)
+            (
+                id.map_or(Head { keys: null_mut(), values: null_mut() }, |id| cache.head(id, *layer, self.kv_head)),
+                tokens,
+            )
         })
     }
 
     /// Writes each query's products with the anchors in `first_head`.
     #[inline(always)]
-    unsafe fn overlaps<S: Simd>(&self, simd: S, layout: ByteLayout, first_head: *mut Line, to: &mut [[f32; ANCHORS]]) {
+    unsafe fn overlaps<S: Simd>(&self, simd: S, layout: ByteLayout, first_head: Head, to: &mut [[f32; ANCHORS]]) {
         for (place, overlaps) in self.places.iter().zip(to) {
             let ([row, column], mut sums) = (self.place(place), [simd.zero(); ANCHORS]);
             for (offset, count) in vectors(layout.size) {
@@ -80,20 +84,18 @@ impl PagedGroup<'_> {
 fn operands(layout: HeadLayout, [own, next]: [BlockHeads; 2]) -> [Operand; 2] {
     let parts = [(own, false), (own, true), (next, false)].map(|(heads, of_values)| {
         heads.map(|(head, tokens)| {
-            let lines = if tokens == 0 {
-                0..0
-            } else if of_values {
-                layout.value_lines(tokens)
+            let (start, lines) = if of_values {
+                (head.values, layout.value_lines(tokens))
             } else {
-                layout.key_lines()
+                (head.keys, tokens.min(1) * layout.key_lines())
             };
-            (head.wrapping_add(lines.start).cast_const().cast(), lines.len() * size_of::<Line>())
+            (start.cast_const().cast(), lines * size_of::<Line>())
         })
     });
     let ahead = |first: usize| std::array::from_fn(|page| parts.as_flattened()[first + page + LEAD_PAGES]);
     let (keys, values, scales) = match layout {
         HeadLayout::Float(layout) => {
-            (own.map(|(head, _)| layout.keys(head)), own.map(|(head, _)| layout.values(head)), None)
+            (own.map(|(head, _)| layout.keys(head.keys)), own.map(|(head, _)| layout.values(head.values)), None)
         }
         HeadLayout::Int8(layout) => (
             own.map(|(head, _)| layout.keys(head)),

@@ -1,10 +1,11 @@
-//! A KV head's part of a page, as numbers: its keys, then its values.
+//! A KV head's part of a page, as numbers.
 //!
 //! The keys are four panels of 16 tokens, with the head's numbers as inputs. The values are panels of 16 numbers, with
 //! the tokens as inputs.
 
 use monojog_ops::{FloatFormat, PAGE_TOKENS};
 
+use super::Head;
 use crate::pack::{Panels, line_depth, pack_line, unpack};
 use crate::rows::{Rows, vectors};
 use crate::simd::{LANES, Line, Simd};
@@ -27,22 +28,13 @@ impl FloatLayout {
     }
 
     #[inline(always)]
-    pub fn value_lines(&self) -> usize {
-        PAGE_TOKENS / line_depth(self.format) * self.value_panels()
-    }
-
-    pub fn lines(&self) -> usize {
-        self.key_lines() + self.value_lines()
+    pub fn keys(&self, start: *mut Line) -> Panels {
+        Panels::interleaved(start, self.format, PAGE_TOKENS / LANES)
     }
 
     #[inline(always)]
-    pub fn keys(&self, head: *mut Line) -> Panels {
-        Panels::interleaved(head, self.format, PAGE_TOKENS / LANES)
-    }
-
-    #[inline(always)]
-    pub fn values(&self, head: *mut Line) -> Panels {
-        Panels::interleaved(head.wrapping_add(self.key_lines()), self.format, self.value_panels())
+    pub fn values(&self, start: *mut Line) -> Panels {
+        Panels::interleaved(start, self.format, self.value_panels())
     }
 
     /// Writes one token's key and value, from `column` of `row` on, into `slot` of `head`.
@@ -54,11 +46,11 @@ impl FloatLayout {
         &self,
         simd: S,
         ([key, value], [row, column]): ([&Rows; 2], [usize; 2]),
-        head: *mut Line,
+        head: Head,
         slot: usize,
     ) {
         let (format, depth) = (self.format, line_depth(self.format));
-        let (keys, values) = (self.keys(head), self.values(head));
+        let (keys, values) = (self.keys(head.keys), self.values(head.values));
         for (offset, count) in vectors(self.size) {
             // SAFETY: the caller vouches for the numbers, and the slot's places lie within the head.
             unsafe {

@@ -11,6 +11,7 @@ use std::slice;
 use monojog_ops::quant::LARGEST;
 use monojog_ops::{FloatFormat, PAGE_TOKENS};
 
+use super::Head;
 use crate::pack::Panels;
 
 use crate::quant::SMALLEST;
@@ -25,7 +26,7 @@ pub const ANCHORS: usize = 2;
 /// The lines that hold a number for each token of a page.
 pub const PAGE_PANELS: usize = PAGE_TOKENS / LANES;
 
-/// The parts come in this order: keys, their terms, the values' scales, values, anchors.
+/// The keys are followed by their terms, the values' scales and the anchors.
 #[derive(Clone, Copy)]
 pub struct ByteLayout {
     pub size: usize,
@@ -43,41 +44,36 @@ impl ByteLayout {
         self.size.div_ceil(LANES)
     }
 
-    /// With their terms.
+    /// With their terms and the values' scales.
     #[inline(always)]
     pub fn key_lines(&self) -> usize {
-        (self.key_words() + 1 + ANCHORS) * PAGE_PANELS
+        (self.key_words() + 2 + ANCHORS) * PAGE_PANELS
     }
 
-    /// With their scales.
     #[inline(always)]
     pub fn value_lines(&self, tokens: usize) -> usize {
-        PAGE_PANELS + tokens.next_multiple_of(32) / 4 * self.value_panels()
-    }
-
-    pub fn lines(&self) -> usize {
-        self.key_lines() + self.value_lines(PAGE_TOKENS) + ANCHORS * self.value_panels()
+        tokens.next_multiple_of(32) / 4 * self.value_panels()
     }
 
     /// After its words, each panel has the keys' terms: their scales, then their lengths along each anchor.
     #[inline(always)]
-    pub fn keys(&self, head: *mut Line) -> Panels {
-        Panels::interleaved(head, FloatFormat::F32, PAGE_PANELS)
+    pub fn keys(&self, head: Head) -> Panels {
+        Panels::interleaved(head.keys, FloatFormat::F32, PAGE_PANELS)
     }
 
     #[inline(always)]
-    pub fn value_scales(&self, head: *mut Line) -> *mut Line {
-        head.wrapping_add(self.key_lines())
+    pub fn value_scales(&self, head: Head) -> *mut Line {
+        head.keys.wrapping_add(self.key_lines() - PAGE_PANELS)
     }
 
     #[inline(always)]
-    pub fn values(&self, head: *mut Line) -> Panels {
-        Panels::interleaved(self.value_scales(head).wrapping_add(PAGE_PANELS), FloatFormat::F32, self.value_panels())
+    pub fn values(&self, head: Head) -> Panels {
+        Panels::interleaved(head.values, FloatFormat::F32, self.value_panels())
     }
 
     #[inline(always)]
-    pub fn anchor(&self, head: *mut Line, index: usize) -> *mut Line {
-        head.wrapping_add(self.key_lines() + self.value_lines(PAGE_TOKENS) + index * self.value_panels())
+    pub fn anchor(&self, head: Head, index: usize) -> *mut Line {
+        head.keys.wrapping_add(self.key_lines() + index * self.value_panels())
     }
 
     /// Writes the key and value of the token at `place` in its block, from `column` of `row` on, into `head`. The block
@@ -90,7 +86,7 @@ impl ByteLayout {
         &self,
         simd: S,
         ([key, value], [row, column]): ([&Rows; 2], [usize; 2]),
-        [first_head, head]: [*mut Line; 2],
+        [first_head, head]: [Head; 2],
         place: usize,
         numbers: &mut [Line],
     ) {

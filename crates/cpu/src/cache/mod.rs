@@ -1,22 +1,35 @@
-//! The KV cache, stored as the right operands of attention's two products. A page is `[layer][KV head]`.
+//! The KV cache, stored as the right operands of attention's two products.
+//!
+//! Neighbouring pages make a *slab*, which is `[layer][KV head][keys, values][page]`. A sequence's pages are mostly
+//! neighbours, so attention reads long streams.
 
 mod float;
 mod int8;
 
 use std::io;
-use std::ops::Range;
 
 pub use float::FloatLayout;
 pub use int8::{ANCHORS, ByteLayout, PAGE_PANELS};
-use monojog_ops::{CacheFormat, PageId, Plan};
+use monojog_ops::{CacheFormat, PAGE_TOKENS, PageId, Plan};
 
 use crate::memory::Region;
 use crate::pack::line_depth;
 use crate::simd::Line;
 
+const SLAB_PAGES: usize = 4;
+
+/// Where one KV head's part of a page is.
+#[derive(Clone, Copy)]
+pub struct Head {
+    pub keys: *mut Line,
+    pub values: *mut Line,
+}
+
 /// The memory that one page of the KV cache of `plan` takes in `format`.
 pub fn page_bytes(plan: &Plan, format: CacheFormat) -> usize {
-    plan.attention_heads().map(|heads| heads.kv * HeadLayout::new(format, heads.size).lines()).sum::<usize>()
+    plan.attention_heads()
+        .map(|heads| heads.kv * HeadLayout::new(format, heads.size).lines().iter().sum::<usize>())
+        .sum::<usize>()
         * size_of::<Line>()
 }
 
@@ -35,40 +48,39 @@ impl HeadLayout {
         }
     }
 
-    /// The lines that are read for the scores.
+    /// The lines that every token's score is read from.
     #[inline(always)]
-    pub fn key_lines(&self) -> Range<usize> {
+    pub fn key_lines(&self) -> usize {
         match self {
-            Self::Float(layout) => 0..layout.key_lines(),
-            Self::Int8(layout) => 0..layout.key_lines() + PAGE_PANELS,
+            Self::Float(layout) => layout.key_lines(),
+            Self::Int8(layout) => layout.key_lines(),
         }
     }
 
-    /// The lines that are read next, for the values of the first `tokens`.
+    /// The lines that the values of the first `tokens` are read from.
     #[inline(always)]
-    pub fn value_lines(&self, tokens: usize) -> Range<usize> {
-        let start = self.key_lines().end;
+    pub fn value_lines(&self, tokens: usize) -> usize {
         match self {
-            Self::Float(layout) => start..start + tokens.div_ceil(line_depth(layout.format)) * layout.value_panels(),
-            Self::Int8(layout) => start..layout.key_lines() + layout.value_lines(tokens),
+            Self::Float(layout) => tokens.div_ceil(line_depth(layout.format)) * layout.value_panels(),
+            Self::Int8(layout) => layout.value_lines(tokens),
         }
     }
 
-    fn lines(&self) -> usize {
-        match self {
-            Self::Float(layout) => layout.lines(),
-            Self::Int8(layout) => layout.lines(),
-        }
+    /// The lines of its keys, with any anchors, and of its values.
+    #[inline(always)]
+    fn lines(&self) -> [usize; 2] {
+        let anchors = if let Self::Int8(layout) = self { ANCHORS * layout.value_panels() } else { 0 };
+        [self.key_lines() + anchors, self.value_lines(PAGE_TOKENS)]
     }
 }
 
-/// Address space for every page. A page takes memory from when it is first written.
+/// Address space for every page. A slab takes memory from when it is first written.
 pub struct Cache {
     region: Region,
     pages: usize,
     page_lines: usize,
-    /// Each layer's first line in a page, and its heads' layout.
-    layers: Vec<(usize, HeadLayout)>,
+    /// Each layer's first line in a page, its heads' layout, and how many they are.
+    layers: Vec<(usize, HeadLayout, usize)>,
 }
 
 impl Cache {
@@ -76,8 +88,8 @@ impl Cache {
         let (mut layers, mut page_lines) = (Vec::new(), 0);
         for heads in plan.attention_heads() {
             let layout = HeadLayout::new(format, heads.size);
-            layers.push((page_lines, layout));
-            page_lines += heads.kv * layout.lines();
+            layers.push((page_lines, layout, heads.kv));
+            page_lines += heads.kv * layout.lines().iter().sum::<usize>();
         }
         Ok(Self { region: Region::new(pages.saturating_mul(page_lines))?, pages, page_lines, layers })
     }
@@ -86,18 +98,28 @@ impl Cache {
         self.layers[layer].1
     }
 
-    pub fn head(&self, page: PageId, layer: usize, head: usize) -> *mut Line {
-        let (first, layout) = self.layers[layer];
-        self.page(page).wrapping_add(first + head * layout.lines())
+    pub fn head(&self, page: PageId, layer: usize, head: usize) -> Head {
+        assert!(page < self.pages, "page {page} is past the end of the cache");
+        let ((first, layout, _), place) = (self.layers[layer], page % SLAB_PAGES);
+        let ([keys, values], slab_pages) = (layout.lines(), SLAB_PAGES.min(self.pages - (page - place)));
+        let start = (page - place) * self.page_lines + slab_pages * (first + head * (keys + values));
+        Head {
+            keys: self.region.at(start + place * keys),
+            values: self.region.at(start + slab_pages * keys + place * values),
+        }
     }
 
     pub fn copy_page(&mut self, from: PageId, to: PageId) {
-        // SAFETY: both are whole pages, and `&mut self` keeps other users out.
-        unsafe { self.page(to).copy_from(self.page(from), self.page_lines) };
-    }
-
-    fn page(&self, page: PageId) -> *mut Line {
-        assert!(page < self.pages, "page {page} is past the end of the cache");
-        self.region.at(page * self.page_lines)
+        for (layer, &(_, layout, heads)) in self.layers.iter().enumerate() {
+            for head in 0..heads {
+                let ([keys, values], from, to) =
+                    (layout.lines(), self.head(from, layer, head), self.head(to, layer, head));
+                // SAFETY: these are whole parts of pages, and `&mut self` keeps other users out.
+                unsafe {
+                    to.keys.copy_from(from.keys, keys);
+                    to.values.copy_from(from.values, values);
+                }
+            }
+        }
     }
 }

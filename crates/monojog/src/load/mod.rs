@@ -25,6 +25,7 @@ use monojog_text::Tokenizer;
 pub use options::LoadOptions;
 use parking_lot::FairMutex;
 use stored::StoredWeights;
+pub(crate) use stored::scales_of;
 
 use crate::infer::{MOST_SEQUENCES, Pages, Scheduler};
 use crate::{Error, Model};

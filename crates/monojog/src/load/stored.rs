@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use monojog_checkpoint::{Tensor, Tensors};
 use monojog_models::{Binding, Family, Naming, bind};
-use monojog_ops::{FloatFormat, MatrixView, Plan, WeightFormat, WeightId, WeightSource};
+use monojog_ops::{FloatFormat, MatrixView, Plan, Weight, WeightFormat, WeightId, WeightSource};
 
 use crate::Error;
 
@@ -22,14 +22,14 @@ pub struct StoredWeights {
 impl StoredWeights {
     pub fn new(family: &dyn Family, naming: Naming, tensors: Arc<Tensors>) -> Result<Self, Error> {
         let mut plan = family.plan(family.shape().tied);
-        let mut bindings = bind(family, &plan, naming, &tensors.shapes())?;
+        let mut bindings = bind_all(family, &plan, naming, &tensors)?;
         let untied = match (tensors.get(naming.output()), tensors.get(&bindings[0].tensor)) {
             (Some(output), Some(table)) => family.shape().tied && !output.equals(table),
             _ => false,
         };
         if untied {
             plan = family.plan(false);
-            bindings = bind(family, &plan, naming, &tensors.shapes())?;
+            bindings = bind_all(family, &plan, naming, &tensors)?;
         }
         let format = |binding: &Binding| {
             let wrong = |stored: &str| Error::TensorType { name: binding.tensor.clone(), stored: stored.into() };
@@ -58,6 +58,30 @@ impl StoredWeights {
         let (format, columns) = self.formats[id.0].row(weight.columns());
         (format, [weight.rows(), columns], self.bindings[id.0].offset / weight.columns())
     }
+}
+
+/// The vector that holds the input scales of a saved matrix.
+pub fn scales_of(matrix: &Weight) -> Weight {
+    Weight { name: format!("{}.input_scales", matrix.name), shape: vec![matrix.columns()] }
+}
+
+fn stored_scales<'a>(tensors: &'a Tensors, matrix: &Weight) -> Option<&'a Tensor> {
+    let Weight { name, shape } = scales_of(matrix);
+    let is_rotated = tensors.get(&matrix.name)?.format().ok()?.coding()?.is_rotated();
+    tensors.get(&name).filter(|scales| {
+        is_rotated && scales.shape == shape && scales.format() == Ok(WeightFormat::Float(FloatFormat::F32))
+    })
+}
+
+/// As [`bind`], where the input scales that will be read count as used.
+fn bind_all(family: &dyn Family, plan: &Plan, naming: Naming, tensors: &Tensors) -> Result<Vec<Binding>, Error> {
+    let mut shapes = tensors.shapes();
+    for matrix in plan.gated_inputs().iter().map(|input| &plan.weights()[input.reader.0]) {
+        if stored_scales(tensors, matrix).is_some() {
+            shapes.remove(&*scales_of(matrix).name);
+        }
+    }
+    Ok(bind(family, plan, naming, &shapes)?)
 }
 
 fn bound<'a>(tensors: &'a Tensors, binding: &Binding) -> &'a Tensor {
@@ -99,6 +123,11 @@ impl WeightSource for StoredWeights {
             }
         }
         MatrixView::new(bytemuck::cast_slice(buffer), format, 0, [count, columns], [(4 * row_words / size) as isize, 1])
+    }
+
+    fn input_scales(&self, id: WeightId) -> Option<Vec<f32>> {
+        let scales = stored_scales(&self.tensors, &self.plan.weights()[id.0])?;
+        Some(scales.bytes().as_chunks().0.iter().copied().map(f32::from_le_bytes).collect())
     }
 
     fn release(&self, id: WeightId, rows: Range<usize>) {

@@ -81,6 +81,13 @@ impl WeightSource for RandomWeights {
         Some(MatrixView::new(&self.bytes[id.0], format, 0, [rows, columns], strides))
     }
 
+    fn input_scales(&self, id: WeightId) -> Option<Vec<f32>> {
+        let has_them = self.formats[id.0].coding()?.is_rotated()
+            && self.plan.gated_inputs().iter().any(|input| input.reader == id);
+        has_them
+            .then(|| (0..self.plan.weights()[id.0].columns()).map(|column| 0.5 + (column % 7) as f32 / 4.0).collect())
+    }
+
     fn rows<'a>(&'a self, id: WeightId, rows: Range<usize>, _: &'a mut Vec<u32>) -> MatrixView<'a> {
         self.in_place(id).expect("every weight is in place").rows(rows)
     }

@@ -1,0 +1,60 @@
+//! Whole weights in the formats that a model would hold them in, for saving.
+
+use std::io;
+use std::sync::OnceLock;
+
+use monojog_ops::{Plan, WeightFormat, WeightId, WeightSource};
+
+use crate::balance::input_scales;
+use crate::level::{Level, with_simd};
+use crate::pool::Pool;
+use crate::recode::Recoder;
+use crate::weights::STRIP;
+
+/// Gives the weights of a plan in new formats, one at a time.
+pub struct Exporter<'a> {
+    level: Level,
+    pool: Pool,
+    plan: &'a Plan,
+    source: &'a dyn WeightSource,
+    formats: &'a [WeightFormat],
+    /// The [input scales](WeightSource::input_scales) of each weight in its new format.
+    pub input_scales: Vec<Option<Vec<f32>>>,
+}
+
+impl<'a> Exporter<'a> {
+    /// A coding among `formats` must be rotated, or the stored one. It fails for want of threads.
+    pub fn new(
+        level: Level,
+        threads: usize,
+        plan: &'a Plan,
+        source: &'a dyn WeightSource,
+        formats: &'a [WeightFormat],
+    ) -> io::Result<Self> {
+        let mut pool = Pool::new(threads)?;
+        let input_scales = with_simd!(level, simd => input_scales(simd, &mut pool, (plan, source), formats));
+        Ok(Self { level, pool, plan, source, formats, input_scales })
+    }
+
+    /// The little-endian bytes of one weight, row by row.
+    pub fn export(&mut self, id: WeightId) -> Vec<u8> {
+        let (level, source, weight, format) = (self.level, self.source, &self.plan.weights()[id.0], self.formats[id.0]);
+        let (element, columns) = format.row(weight.columns());
+        let to = format.coding().map(|coding| (coding, self.input_scales[id.0].as_deref()));
+        let strips: Vec<OnceLock<Vec<u8>>> = (0..weight.rows().div_ceil(STRIP)).map(|_| OnceLock::new()).collect();
+        self.pool.run(strips.len(), &|strip, _| {
+            let (rows, mut recoder) = (strip * STRIP..weight.rows().min((strip + 1) * STRIP), Recoder::default());
+            let mut bytes = Vec::with_capacity(rows.len() * columns * element.size());
+            let view = with_simd!(level, simd => recoder.rows(simd, (source, id), (rows, weight.columns()), to));
+            for (row, column) in (0..view.shape()[0]).flat_map(|row| (0..columns).map(move |column| (row, column))) {
+                match format {
+                    WeightFormat::Float(_) => element.encode(view.get(row, column), &mut bytes),
+                    WeightFormat::Coded(_) => bytes.extend(view.word(row, column).to_le_bytes()),
+                }
+            }
+            _ = strips[strip].set(bytes);
+        });
+        source.release(id, 0..weight.rows());
+        strips.into_iter().filter_map(OnceLock::into_inner).collect::<Vec<_>>().concat()
+    }
+}
