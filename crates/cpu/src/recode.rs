@@ -185,7 +185,7 @@ impl<S: Simd> ByCoding for Encode<'_, S> {
                             for (codes, words) in
                                 codes.as_chunks::<RUN>().0.iter().zip(words.chunks_exact_mut(layout.bits))
                             {
-                                layout.pack_run(codes, words);
+                                layout.pack_run(bytemuck::cast(*codes), words);
                             }
                         }
                         *scale = (range / LARGEST).to_bits();

@@ -127,6 +127,14 @@ impl Plane {
         (self.first + index % self.bits, index / self.bits * self.bits)
     }
 
+    #[inline(always)]
+    fn pack(self, codes: &[u32; RUN_WORDS], run: &mut [u32; RUN_WORDS]) {
+        for (index, four) in codes[..if self.bits > 0 { RUN_WORDS } else { 0 }].iter().enumerate() {
+            let (word, shift) = self.place(index);
+            run[word] |= (four >> self.first & self.mask()) << shift;
+        }
+    }
+
     /// The low `bits` of each byte.
     #[inline(always)]
     pub const fn mask(self) -> u32 {
@@ -189,16 +197,12 @@ impl Layout {
         }
     }
 
-    /// Writes the `bits` words of a run.
+    /// Writes the `bits` words of a run, whose `codes` are a byte each.
     #[inline(always)]
-    pub fn pack_run(self, codes: &[u8; RUN], words: &mut [u32]) {
-        let mut packed = [0; RUN_WORDS];
-        for plane in self.planes().into_iter().filter(|plane| plane.bits > 0) {
-            for (index, &four) in codes.as_chunks().0.iter().enumerate() {
-                let (word, shift) = plane.place(index);
-                packed[word] |= (u32::from_le_bytes(four) >> plane.first & plane.mask()) << shift;
-            }
-        }
+    pub fn pack_run(self, codes: [u32; RUN_WORDS], words: &mut [u32]) {
+        let ([low, high], mut packed) = (self.planes(), [0; RUN_WORDS]);
+        low.pack(&codes, &mut packed);
+        high.pack(&codes, &mut packed);
         words[..self.bits].copy_from_slice(&packed[..self.bits]);
     }
 

@@ -1,7 +1,7 @@
 //! GGUF's quantised blocks, rearranged into the words of their [`Coding`]. No value changes.
 
 use monojog_ops::Coding;
-use monojog_ops::coding::{ByCoding, Groups, Layout, RUN};
+use monojog_ops::coding::{ByCoding, Groups, Layout, RUN, RUN_WORDS};
 
 /// The bytes in a block, and the weights that it holds.
 pub const fn block_size(coding: Coding) -> (usize, usize) {
@@ -41,61 +41,65 @@ impl ByCoding for Rearrange<'_> {
         };
         let mut blocks = self.blocks.chunks_exact(bytes);
         for words in self.words.chunks_exact_mut(layout.words(1)) {
-            words.fill(0);
             let (header, runs) = words.split_at_mut(groups.header_words());
-            let mut span = Span { layout, groups, header, runs };
+            let mut span = Span { layout, groups, header: [0; RUN_WORDS], runs };
             for index in 0..groups.span() / weights {
                 match blocks.next() {
                     Some(block) if weights == RUN => span.read_run(coding, index, block),
                     Some(block) => span.read_whole(coding, block),
-                    None => {}
+                    None => span.put_run(index, [0; RUN_WORDS]),
                 }
             }
+            header.copy_from_slice(&span.header[..groups.header_words()]);
         }
     }
 }
 
-/// A span being written, over zeros.
+/// A span being written.
 struct Span<'a> {
     layout: Layout,
     groups: Groups,
-    header: &'a mut [u32],
+    header: [u32; RUN_WORDS],
     runs: &'a mut [u32],
+}
+
+/// A byte for each weight of a run.
+type Codes = [u32; RUN_WORDS];
+
+const LOW_BITS: u32 = 0x0101_0101;
+
+#[inline(always)]
+fn each_word(word: impl Fn(usize) -> u32) -> Codes {
+    [word(0), word(1), word(2), word(3), word(4), word(5), word(6), word(7)]
+}
+
+#[inline(always)]
+fn word(bytes: &[u8], index: usize) -> u32 {
+    u32::from_le_bytes(bytes.as_chunks().0[index])
 }
 
 /// For each of 32 bytes, `count` of its bits from `first` on.
 #[inline(always)]
-fn bits(bytes: &[u8], first: usize, count: usize) -> [u8; RUN] {
-    let bytes = &bytes[..RUN];
-    std::array::from_fn(|index| bytes[index] >> first & ((1 << count) - 1))
+fn bits(bytes: &[u8], first: usize, count: usize) -> Codes {
+    let (bytes, mask) = (&bytes[..RUN], LOW_BITS * ((1 << count) - 1));
+    each_word(|index| word(bytes, index) >> first & mask)
 }
 
 /// The low halves of 16 bytes, then their high halves.
 #[inline(always)]
-fn nibbles(bytes: &[u8]) -> [u8; RUN] {
-    let (bytes, mut codes) = (&bytes[..RUN / 2], [0; RUN]);
-    for (index, byte) in bytes.iter().enumerate() {
-        (codes[index], codes[index + RUN / 2]) = (byte & 15, byte >> 4);
-    }
-    codes
+fn nibbles(bytes: &[u8]) -> Codes {
+    each_word(|index| word(bytes, index % 4) >> (index / 4 * 4) & 0x0f0f_0f0f)
 }
 
 #[inline(always)]
-fn join(low: [u8; RUN], high: [u8; RUN], low_bits: usize) -> [u8; RUN] {
-    std::array::from_fn(|index| low[index] | high[index] << low_bits)
+fn join(low: Codes, high: Codes, low_bits: usize) -> Codes {
+    each_word(|index| low[index] | high[index] << low_bits)
 }
 
-/// The 32 bits of four bytes, one to a byte.
+/// The 32 bits of four bytes, one to a byte. The product has a copy of four bits at every seventh.
 #[inline(always)]
-fn spread_bits(bytes: &[u8]) -> [u8; RUN] {
-    const LOW_BITS: u64 = 0x0101_0101_0101_0101;
-    let mut spread = [0; RUN];
-    for (eight, &byte) in spread.as_chunks_mut().0.iter_mut().zip(bytes) {
-        // Byte `i` keeps bit `i`, which the sum then carries to its top.
-        let kept = (u64::from(byte) * LOW_BITS) & 0x8040_2010_0804_0201;
-        *eight = ((kept + 0x7f * LOW_BITS) >> 7 & LOW_BITS).to_le_bytes();
-    }
-    spread
+fn spread_bits(bytes: &[u8]) -> Codes {
+    each_word(|index| ((word(bytes, 0) >> (4 * index) & 15) * 0x0020_4081) & LOW_BITS)
 }
 
 impl Span<'_> {
@@ -121,8 +125,8 @@ impl Span<'_> {
     }
 
     #[inline(always)]
-    fn put_run(&mut self, run: usize, codes: [u8; RUN]) {
-        self.layout.pack_run(&codes, &mut self.runs[run * self.layout.bits..]);
+    fn put_run(&mut self, run: usize, codes: Codes) {
+        self.layout.pack_run(codes, &mut self.runs[run * self.layout.bits..]);
     }
 
     /// A block of 32 weights: its terms, any fifth bits, and its codes.
@@ -133,7 +137,7 @@ impl Span<'_> {
         }
         let rest = &block[2 * self.groups.terms()..];
         let codes = match coding {
-            Coding::Q8_0 => std::array::from_fn(|index| rest[index] ^ 0x80),
+            Coding::Q8_0 => each_word(|index| word(rest, index) ^ 0x8080_8080),
             Coding::Q5_0 | Coding::Q5_1 => join(nibbles(&rest[4..]), spread_bits(rest), 4),
             _ => nibbles(rest),
         };
