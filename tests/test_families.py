@@ -115,7 +115,7 @@ def test_16_bit_shards(tmp_path, config, dtype, name):
 
 def test_mixed_formats_are_kept_exactly(folder):
     edit_tensors(folder, lambda tensors: {k: v.bfloat16() if "mlp" in k else v.half() for k, v in tensors.items()})
-    assert monojog.Model(folder).info["weight_format"] == "f32"
+    assert monojog.Model(folder).info["weight_format"] == "f16, bf16"
     assert_matches(folder)
 
 
