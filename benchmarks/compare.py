@@ -71,7 +71,8 @@ def peers(arguments: argparse.Namespace, name: str, workload: Workload) -> dict[
         ]:
             for flags in settings if folder else []:
                 runs[f"{peer} {kind} `{flags}`"] = partial(run, folder, file, workload, *(flags + cache).split())
-        if arguments.openvino and arguments.quant:
+        # It cannot read the Q5_0 that a Q4_K_M file has where a width is no multiple of 256.
+        if arguments.openvino and arguments.quant and (kind != "Q4_K_M" or name == "1B"):
             runs[f"OpenVINO GenAI {kind}"] = partial(
                 engines.openvino, file, workload, "u8" if is_int8 else "bf16" if has_bf16 else "f16"
             )

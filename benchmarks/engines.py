@@ -14,7 +14,7 @@ Command = Sequence[str | Path | int]
 
 QUESTION = "Why is the sky blue?"
 LONG_PROMPT = 2000
-"""A longer prompt is its own warm-up."""
+"""A longer prompt is its own warm-up. On a shorter one, peers warm up first, and Monojog gives the median of three."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,8 @@ def execute(command: Command) -> Finished:
 def monojog_bench(binary: Path, model: Command, workload: Workload, *extra: str) -> tuple[dict[str, Any], int]:
     """The report of `monojog bench` with the flags that choose `model`, and its peak memory."""
     sizes: Command = ["--prompt", workload.prompt, "--generate", workload.generate, "--threads", workload.threads]
-    finished = execute([binary, "bench", *model, "--json", "--runs", 1, *sizes, *extra])
+    runs = 1 if workload.prompt > LONG_PROMPT else 3
+    finished = execute([binary, "bench", *model, "--json", "--runs", runs, *sizes, *extra])
     return json.loads(finished.output), finished.peak_bytes
 
 
