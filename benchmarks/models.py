@@ -46,6 +46,14 @@ SHAPES: dict[str, dict[str, Any]] = {
         "vocab_size": 262_144,
         "sliding_window": 512,
     },
+    "narrow": {
+        "model_type": "llama",
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "vocab_size": 256_000,
+    },
     "mixture": {
         "model_type": "qwen3_moe",
         "hidden_size": 1024,
