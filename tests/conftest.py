@@ -1,5 +1,6 @@
 import json
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from checkpoints import save_llama
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
+# A shell starts background jobs with Ctrl-C ignored, which the programs under test would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):

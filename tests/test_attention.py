@@ -243,3 +243,20 @@ def test_a_wrong_argument_is_named(library, change, error, message):
         arguments = {name: torch.from_numpy(a) if isinstance(a, np.ndarray) else a for name, a in arguments.items()}
     with pytest.raises(error, match=message):
         (attend if library == "torch" else monojog.attention)(**arguments)
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+@pytest.mark.parametrize("repeated", [0, 1, 2], ids=["query", "key", "value"])
+def test_an_axis_of_stride_zero(repeated, axis):
+    torch.manual_seed(0)
+    inputs = [torch.randn(2, 70, 32) for _ in range(3)]
+    inputs[repeated] = inputs[repeated].narrow(axis, 0, 1).expand(2, 70, 32)
+    exact = with_gradients(lambda *t: textbook(*t)[0], [t.contiguous() for t in inputs], torch.float64)
+    torch.testing.assert_close(with_gradients(attend, inputs), exact, rtol=1e-4, atol=1e-4, check_dtype=False)
+
+
+@pytest.mark.parametrize("queries", [1, 40])
+def test_f16_sums_of_values_may_pass_its_range(queries):
+    query, key = (torch.zeros(count, 64, dtype=torch.float16) for count in (queries, 1000))
+    value = torch.full((1000, 64), 3000.0, dtype=torch.float16)
+    torch.testing.assert_close(attend(query, key, value), value[:queries])

@@ -4,9 +4,12 @@ import json
 import subprocess
 
 import pytest
+from transformers import AutoModelForSeq2SeqLM
 
 import monojog
-from checkpoints import command, run
+from checkpoints import VOCABULARY, command, run, save
+from encoders import marking_tokenizer
+from families import config_of
 from runs import sentences, write_rows
 from servers import HELLO, wait_until
 
@@ -149,3 +152,13 @@ def test_results_of_another_run_are_never_touched(tmp_path, tiny):
     out.write_bytes(before.splitlines(keepends=True)[1])
     with pytest.raises(ValueError, match="not the result of line 1"):
         model.batch(data, out, max_tokens=2)
+
+
+def test_a_prompt_that_was_cut_is_marked_and_counted(tmp_path):
+    config = config_of("bart", vocab_size=VOCABULARY + 2)
+    model = monojog.Model(save(tmp_path / "model", config, kind=AutoModelForSeq2SeqLM, tokenizer=marking_tokenizer()))
+    (tmp_path / "a.txt").write_text("a\n" + "a" * 5000)
+    assert model.batch(tmp_path / "a.txt", tmp_path / "out", truncate=True, max_tokens=2)["warned"] == 1
+    assert ["were cut" in str(result.get("warnings")) for result in results(tmp_path / "out")] == [False, True]
+    with pytest.raises(ValueError, match="log-probabilities"):
+        model.batch(tmp_path / "a.txt", tmp_path / "other", logprobs=1)

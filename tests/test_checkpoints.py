@@ -4,9 +4,11 @@ import json
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 import monojog
 from checkpoints import (
+    END,
     edit_json,
     edit_tensors,
     gpt2_config,
@@ -24,6 +26,8 @@ ROPES = [
     {"rope_type": "default"},
     {"rope_type": "linear", "factor": 4.0},
     {"rope_type": "dynamic", "factor": 4.0},
+    {"rope_type": "proportional", "factor": 2.0},
+    {"rope_type": "proportional", "partial_rotary_factor": 0.5},
     {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL},
     {"rope_type": "yarn", "factor": 8.0, **ORIGINAL},
     {"rope_type": "yarn", "factor": 8.0, "attention_factor": 1.5, "beta_fast": 2, "beta_slow": 0.1, **ORIGINAL},
@@ -170,3 +174,49 @@ def test_a_wrong_config_is_named(folder, change, message):
     edit_json(folder / "config.json", **change)
     with pytest.raises(ValueError, match=message):
         monojog.Model(folder)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"rope_theta": 50.0}, {"rope_scaling": {}}, {"rope_scaling": {"type": "linear", "factor": 2.0}}],
+    ids=str,
+)
+def test_both_styles_of_rope_in_one_config(tmp_path, change):
+    save(tmp_path, llama_config(rope_parameters={"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}))
+    edit_json(tmp_path / "config.json", **change)
+    assert_matches(tmp_path)
+
+
+def test_a_llama_that_says_nothing_is_untied_and_has_2048_positions(folder):
+    edit_json(folder / "config.json", remove=["tie_word_embeddings", "max_position_embeddings"])
+    assert monojog.Model(folder).info["context"] == 2048
+    edit_tensors(folder, lambda tensors: {k: v for k, v in tensors.items() if k != "lm_head.weight"})
+    with pytest.raises(ValueError, match="lack lm_head.weight"):
+        monojog.Model(folder)
+
+
+def test_late_positions_keep_their_angles_in_bf16(tmp_path):
+    config = llama_config(num_attention_heads=2, num_hidden_layers=1, max_position_embeddings=8200)
+    folder, ids = save(tmp_path, config, torch.bfloat16), random_ids(8200)
+    # Eager attention would hold every score.
+    with torch.no_grad():
+        exact = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(torch.tensor([ids])).logits[0, -64:]
+    yardstick = mean_kl(reference_logits(folder, ids, torch.bfloat16)[-64:], exact.numpy())
+    assert mean_kl(monojog.Model(folder).logits(ids, last=64), exact.numpy()) <= 2 * yardstick
+
+
+@pytest.mark.parametrize("mode", [{}, {"dtype": "bf16"}, {"kv_cache": "int8"}], ids=str)
+@pytest.mark.filterwarnings("ignore:the cache memory")
+def test_what_a_page_held_before_is_never_read(tmp_path, mode):
+    def change(model):
+        model.model.embed_tokens.weight[END] = torch.nan
+
+    folder = save(tmp_path, llama_config(max_position_embeddings=256), change=change)
+    clean = monojog.Model(folder, **mode)
+    used = monojog.Model(folder, **mode, cache_memory=6 * 64 * clean.info["kv_cache_bytes_per_token"])
+    for seed in range(3):
+        with pytest.raises(ValueError, match="not finite"):
+            used.generate([END, *random_ids(254, seed)])
+    for length in [1, 37, 131]:
+        ids = random_ids(length, length)
+        assert used.logits(ids).tobytes() == clean.logits(ids).tobytes()

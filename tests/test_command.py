@@ -152,3 +152,27 @@ def test_bash_completes_commands_and_flags():
         subprocess.run(["bash"], input=script + ask, capture_output=True, text=True, check=True).stdout == "--quant\n"
     )
     assert run("completions", "none").returncode == 2
+
+
+@pytest.mark.parametrize("key", ["dtype", "torch_dtype"])
+def test_info_takes_the_format_from_the_config_until_there_are_weights(folder, key):
+    (folder / "model.safetensors").unlink()
+    edit_json(folder / "config.json", remove=["dtype"], **{key: "float16"})
+    assert json.loads(run("info", "-m", folder, "--json").stdout)["weight_format"] == "f16"
+
+
+def test_a_config_of_absurd_size_is_refused(folder):
+    (folder / "model.safetensors").unlink()
+    edit_json(folder / "config.json", hidden_size=1 << 24, intermediate_size=1 << 24, num_hidden_layers=1024)
+    assert "weights, over the limit" in run("info", "-m", folder).stderr
+
+
+def test_a_reply_that_the_models_own_limit_cuts_says_so(folder):
+    edit_json(folder / "generation_config.json", max_new_tokens=3)
+    assert "usual 3 tokens" in run("run", "-m", folder, "--ignore-eos", "a").stderr
+    assert "usual" not in run("run", "-m", folder, "--ignore-eos", "--max-tokens", 3, "a").stderr
+
+
+@pytest.mark.parametrize("words", [["embed", "-o"], ["inspect", "--save"]])
+def test_a_missing_folder_is_refused_before_the_work(tmp_path, words):
+    assert "there is no folder" in run(*words, tmp_path / "absent/x.npy", "-m", "no such model", stdin=b"a").stderr

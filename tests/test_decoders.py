@@ -5,12 +5,12 @@ import json
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForImageTextToText, Gemma3Config
+from transformers import AutoConfig, AutoModelForImageTextToText, Gemma3Config
 
 import monojog
 from adapters import in_peft, save_adapter
 from checkpoints import edit_json, mean_kl, random_ids, reference, reference_logits, relative_error, run, save
-from families import DECODERS, DENSE, LONG_ROPE, MIXTURES, config_of
+from families import DECODERS, DENSE, LONG_ROPE, MIXTURES, TOKENS, config_of
 from gguf_files import Type, simulated_logits
 from runs import EXACT, as_example, column, mean_loss, sentences
 
@@ -93,6 +93,10 @@ def test_options(tmp_path, family, options):
         ("gpt_neox", [], {"rotary_pct": 0.5, "rotary_emb_base": 200}),
         ("mixtral", ["rms_norm_eps", "num_experts_per_tok"], {}),
         ("qwen3_moe", ["norm_topk_prob", "num_local_experts"], {"num_experts": 12}),
+        ("qwen2", ["layer_types", "use_sliding_window"], {}),
+        ("phi3", [], {"rope_scaling": {"type": "yarn"} | {k: v for k, v in LONG_ROPE.items() if k != "rope_type"}}),
+        ("phi3", [], {"rope_scaling": LONG_ROPE | {"original_max_position_embeddings": 300}}),
+        ("phi3", ["original_max_position_embeddings"], {"rope_scaling": LONG_ROPE, "max_position_embeddings": 8192}),
     ],
     ids=str,
 )
@@ -134,7 +138,9 @@ def test_16_bits_quantising_and_converting(tmp_path, family):
     yardstick = mean_kl(reference_logits(folder, IDS, torch.bfloat16), exact)
     assert mean_kl(monojog.Model(folder).logits(IDS), exact) <= yardstick
     quantised = monojog.Model(folder, quant="int8").logits(IDS)
-    assert mean_kl(quantised, exact) < 2 * mean_kl(simulated_logits(folder, IDS, Type.Q8_0), exact)
+    yardstick = 2 * mean_kl(simulated_logits(folder, IDS, Type.Q8_0), exact)
+    assert mean_kl(quantised, exact) < yardstick
+    assert mean_kl(monojog.Model(folder, kv_cache="int8").logits(IDS), exact) < yardstick
     monojog.convert(folder, tmp_path / "small", quant="int8")
     assert monojog.Model(tmp_path / "small").logits(IDS).tobytes() == quantised.tobytes()
 
@@ -190,3 +196,56 @@ def test_a_decoder_that_classifies_is_refused_by_name(folder):
     edit_json(folder / "config.json", architectures=["LlamaForSequenceClassification"])
     with pytest.raises(ValueError, match="LlamaForSequenceClassification, but only an encoder"):
         monojog.Model(folder)
+
+
+@pytest.mark.parametrize(
+    ("family", "heads", "layers"),
+    [
+        ("mistral", 16, 2),
+        ("qwen2", 64, 2),
+        ("qwen3", 64, 2),
+        ("gemma", 32, 2),
+        ("gemma2", 8, 2),
+        ("gemma3_text", 8, 7),
+        ("phi3", 4, 2),
+    ],
+)
+@pytest.mark.filterwarnings("error:.*differ", "ignore:the cache memory")
+def test_an_absent_key_means_what_transformers_would_save(tmp_path, family, heads, layers):
+    given = TOKENS | {"hidden_size": 128, "intermediate_size": 32, "num_attention_heads": heads}
+    given |= {"num_hidden_layers": layers}
+    whole = monojog.Model(save(tmp_path, AutoConfig.for_model(family, **given)))
+    (tmp_path / "config.json").write_text(json.dumps(given | {"model_type": family}))
+    bare = monojog.Model(tmp_path)
+    assert bare.logits(IDS).tobytes() == whole.logits(IDS).tobytes()
+    assert bare.info["window"] == whole.info["window"]
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "absent", "written"),
+    [
+        # The config class would save this as gelu_pytorch_tanh.
+        ("gemma", {}, [], {"hidden_act": "gelu"}),
+        ("qwen2", {"num_key_value_heads": 4}, [], {"num_key_value_heads": None}),
+        ("qwen3", {"num_key_value_heads": 4}, [], {"num_key_value_heads": None}),
+        ("qwen2", {"num_hidden_layers": 30, "max_window_layers": 28}, ["layer_types", "max_window_layers"], {}),
+    ],
+    ids=str,
+)
+def test_another_spelling_of_a_config_changes_no_bit(tmp_path, family, options, absent, written):
+    expected = monojog.Model(save(tmp_path, config_of(family, **options))).logits(IDS)
+    edit_json(tmp_path / "config.json", remove=absent, **written)
+    assert monojog.Model(tmp_path).logits(IDS).tobytes() == expected.tobytes()
+
+
+def test_mistrals_window_is_there_when_absent_and_off_when_null(tmp_path):
+    path = save(tmp_path, config_of("mistral", max_position_embeddings=8192)) / "config.json"
+    for change in [{"remove": ["sliding_window"]}, {"sliding_window": None}]:
+        edit_json(path, **change)
+        assert monojog.Model(tmp_path).info["window"] == AutoConfig.from_pretrained(tmp_path).sliding_window
+
+
+def test_gemma3s_old_scaling_joins_its_new_parameters(tmp_path):
+    scaling = {"rope_type": "linear", "factor": 2.0}
+    edit_json(save(tmp_path, config_of("gemma3_text")) / "config.json", rope_scaling=scaling)
+    assert_matches(tmp_path)

@@ -6,7 +6,8 @@ import shutil
 import pytest
 
 import monojog
-from checkpoints import random_ids, save
+from adapters import save_adapter
+from checkpoints import edit_json, random_ids, save
 from families import config_of
 from servers import Server
 
@@ -109,3 +110,10 @@ def test_a_disk_that_takes_nothing_fails_no_request(tmp_path, tiny):
     with Server("-m", tiny, "--cache-dir", tmp_path, preexec_fn=cramp) as server:
         assert server.complete(PROMPT).choices == server.complete(PROMPT).choices
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+
+
+def test_another_scale_of_the_same_adapter_misses(tmp_path, tiny):
+    adapter = save_adapter(tmp_path / "adapter", tiny)
+    for change in [{}, {"lora_alpha": 3}, {"use_rslora": True}]:
+        edit_json(adapter / "adapter_config.json", **change)
+        assert [ask(adapter, tmp_path / "cache") for _ in range(2)] == [0, 256]

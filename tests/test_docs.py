@@ -18,6 +18,7 @@ from encoders import save_encoder
 from gguf_files import byte_level_metadata, save_gguf
 from runs import write_rows
 from servers import Server
+from test_embedding import save_pipeline
 from test_encoder_decoders import save_pair
 
 ROOT = Path(__file__).parents[1]
@@ -51,11 +52,14 @@ def hub(tmp_path_factory):
         folder = cache / ("models--" + name.replace("/", "--"))
         (folder / "refs").mkdir(parents=True)
         (folder / "refs/main").write_text("0" * 40)
+        (absent := folder / ".no_exist" / ("0" * 40)).mkdir(parents=True)
+        if not name.startswith("sentence-transformers/"):
+            (absent / "modules.json").touch()
         return folder / "snapshots" / ("0" * 40)
 
     for name in [SMALL, "distilbert/distilgpt2", USUAL]:
         decoder = save_llama(snapshot(name), max_position_embeddings=640, num_hidden_layers=4)
-    save_encoder(snapshot("sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"))
+    save_pipeline(snapshot("sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"), save_encoder(cache / "bert"))
     save_encoder(snapshot("cross-encoder/ms-marco-MiniLM-L6-v2"), kind=AutoModelForSequenceClassification, num_labels=1)
     save_encoder(snapshot("google-bert/bert-base-multilingual-cased"), kind=AutoModelForMaskedLM)
     save_pair(snapshot("facebook/bart-large-cnn"), "bart")

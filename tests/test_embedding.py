@@ -112,6 +112,7 @@ def test_files_of_older_releases(tmp_path, bert):
     [
         ("qwen3", AutoModel, {}),
         ("mistral", AutoModelForCausalLM, {}),
+        ("mistral", AutoModel, {"is_causal": False, "sliding_window": 8}),
         ("gemma3_text", AutoModel, {"use_bidirectional_attention": True}),
         ("t5", AutoModelForTextEncoding, {}),
     ],

@@ -14,6 +14,7 @@ from checkpoints import (
     ENGLISH,
     VOCABULARY,
     edit_json,
+    edit_tensors,
     mean_kl,
     random_ids,
     reference,
@@ -148,3 +149,36 @@ def test_the_command_the_server_and_the_limit(tmp_path):
     ]:
         with pytest.raises(ValueError, match=cause):
             job()
+
+
+def test_t5s_absent_keys_and_its_gelu(tmp_path):
+    save_pair(tmp_path, "t5", d_kv=64, feed_forward_proj="gated-gelu")
+    expected, path = monojog.Model(tmp_path).logits(SOURCE, reply=REPLY), tmp_path / "config.json"
+    spelled_out = "gated-" + json.loads(path.read_text())["dense_act_fn"]
+    edit_json(path, remove=["d_kv", "layer_norm_epsilon"], feed_forward_proj=spelled_out)
+    assert np.array_equal(monojog.Model(tmp_path).logits(SOURCE, reply=REPLY), expected)
+
+
+def test_a_t5_that_looks_tied_keeps_its_own_output_layer(tmp_path):
+    save_pair(tmp_path, "t5", tie_word_embeddings=False)
+    edit_json(tmp_path / "config.json", tie_word_embeddings=True, scale_decoder_outputs=False)
+    tied = forward(tmp_path).logits[0].numpy()
+    edit_tensors(tmp_path, lambda tensors: tensors | {"lm_head.weight": torch.randn_like(tensors["shared.weight"])})
+    expected = forward(tmp_path).logits[0].numpy()
+    assert relative_error(tied, expected) > 0.1
+    assert relative_error(monojog.Model(tmp_path).logits(SOURCE, reply=REPLY), expected) < 1e-4
+
+
+def test_t5s_feed_forward_may_pass_the_range_of_f16(tmp_path):
+    save_pair(tmp_path, "t5", feed_forward_proj="gated-gelu")
+    edit_tensors(tmp_path, lambda tensors: {k: (v * 500 if ".wi_" in k else v).half() for k, v in tensors.items()})
+    model = monojog.Model(tmp_path)
+    assert model.info["weight_format"] == "f16"
+    assert relative_error(model.logits(SOURCE, reply=REPLY), forward(tmp_path).logits[0].numpy()) < 0.02
+
+
+def test_t5s_saved_activation_beats_the_derived_one(tmp_path):
+    save_pair(tmp_path, "t5", feed_forward_proj="gated-gelu")
+    edit_json(tmp_path / "config.json", dense_act_fn="relu")
+    expected = forward(tmp_path).logits[0].numpy()
+    assert relative_error(monojog.Model(tmp_path).logits(SOURCE, reply=REPLY), expected) < 1e-4

@@ -9,7 +9,7 @@ from sentence_transformers import CrossEncoder
 from transformers import AutoModel, AutoModelForMaskedLM, AutoModelForSequenceClassification, AutoTokenizer
 
 import monojog
-from checkpoints import BENGALI, ENGLISH, edit_tensors, random_ids, reference, relative_error, run
+from checkpoints import BENGALI, ENGLISH, edit_json, edit_tensors, random_ids, reference, relative_error, run
 from encoders import MASK, save_encoder
 from families import ENCODERS
 from runs import sentences
@@ -122,3 +122,12 @@ def test_what_an_encoder_cannot_do_is_refused_by_name(tmp_path, tiny):
     ]:
         with pytest.raises(ValueError, match=cause):
             job()
+
+
+def test_berts_absent_keys_and_its_relative_positions(tmp_path):
+    expected = monojog.Model(save_encoder(tmp_path, kind=AutoModelForMaskedLM)).logits(IDS)
+    edit_json(tmp_path / "config.json", remove=["layer_norm_eps", "hidden_act", "tie_word_embeddings"])
+    assert np.array_equal(monojog.Model(tmp_path).logits(IDS), expected)
+    edit_json(tmp_path / "config.json", position_embedding_type="relative_key")
+    with pytest.raises(ValueError, match="position_embedding_type"):
+        monojog.Model(tmp_path)

@@ -22,6 +22,29 @@ def test_the_repetition_penalty_follows_transformers(tiny):
     model = monojog.Model(tiny)
     assert model.generate(PROMPT, max_tokens=60, repetition_penalty=1.7).tokens == expected.tolist()
     assert model.generate(PROMPT, max_tokens=60).tokens != expected.tolist()
+    # The penalty comes before the filters.
+    assert model.generate(PROMPT, max_tokens=60, repetition_penalty=1.7, top_k=1).tokens == expected.tolist()
+
+
+@pytest.mark.parametrize("key", ["suppress_tokens", "begin_suppress_tokens", "bad_words_ids"])
+def test_tokens_that_the_model_forbids(folder, key):
+    free = monojog.Model(folder).generate(PROMPT, max_tokens=20).tokens
+    banned = [free[2:4], [END]] if key == "bad_words_ids" else [free[0], free[5]]
+    edit_json(folder / "generation_config.json", **{key: banned})
+    expected = AutoModelForCausalLM.from_pretrained(folder).generate(torch.tensor([PROMPT]), max_new_tokens=20)
+    assert monojog.Model(folder).generate(PROMPT, max_tokens=20).tokens == expected[0, len(PROMPT) :].tolist() != free
+
+
+def test_the_models_own_stop_strings_give_way_to_the_requests(tmp_path):
+    recite(tmp_path, [*b"abcdef"])
+    edit_json(tmp_path / "generation_config.json", stop_strings=["cd"])
+    model = monojog.Model(tmp_path)
+    assert [model.generate("a", max_tokens=5, stop=stop).text for stop in [None, "e"]] == ["b", "bcd"]
+
+
+def test_thinking_is_refused_without_a_template(tiny):
+    with pytest.raises(ValueError, match="thinking"):
+        monojog.Model(tiny).generate("a", thinking=False)
 
 
 def test_seeds_and_the_models_own_defaults(folder):
@@ -121,3 +144,10 @@ def test_the_context_is_never_cut(tmp_path):
 def test_a_wrong_request_is_named(tiny, prompt, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         monojog.Model(tiny).generate(prompt, **options)
+
+
+@pytest.mark.parametrize(("listed", "reply"), [([*b"cx"], b"bc"), ([*b"xc"], b"bc"), (None, b"bcd")], ids=str)
+def test_each_listed_end_token_counts_and_so_does_the_configs(tmp_path, listed, reply):
+    recite(tmp_path, [*b"abcdef"], eos_token_id=ord("d"))
+    edit_json(tmp_path / "generation_config.json", eos_token_id=listed)
+    assert monojog.Model(tmp_path).generate("a", max_tokens=9).tokens == [*reply]

@@ -168,6 +168,8 @@ def test_parts_folders_other_names_and_version_2(tiny, tmp_path):
         ({"llama.expert_count": 8}, {}, "ffn_gate_inp"),
         ({"llama.rope.dimension_count": 32}, {}, "rotary positions turn only part"),
         ({"llama.rope.scaling.type": "longrope"}, {}, "rope_factors_long"),
+        ({"llama.attention.scale": 0.5}, {}, "attention.scale is not supported"),
+        ({"llama.attention.sliding_window_pattern": "often"}, {}, "sliding_window_pattern"),
         ({"llama.rope.scaling.attn_factor": 1.2}, {}, "attn_factor"),
         ({}, {"rope_freqs.weight": np.ones(3, np.float32)}, "32 numbers"),
         ({}, {"blk.0.ffn_up.weight": (np.zeros((768, 66), np.uint8), Type.IQ2_XXS)}, "blk.0.ffn_up.weight.*IQ2_XXS"),

@@ -2,6 +2,7 @@
 
 import io
 import json
+import unicodedata
 from pathlib import Path
 
 import pytest
@@ -65,6 +66,10 @@ def test_normalising_and_splitting_follow_their_name(tiny, tmp_path, make, split
     model = rebuilt(tiny, tmp_path, metadata)
     for text in TEXTS:
         assert model.encode(text) == tokenizer.encode(text).ids
+        if make is qwen2:
+            assert model.decode(model.encode(text)) == unicodedata.normalize("NFC", text)
+    long = "".join(TEXTS) * 50
+    assert model.encode(long) == tokenizer.encode(long).ids
 
 
 def test_sentencepiece(tiny, tmp_path):

@@ -1,17 +1,24 @@
 """Downloads, against a mock of the Hub."""
 
+import hashlib
+import json
 import os
+import shutil
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
+import huggingface_hub
 import pytest
 
 import monojog
 from checkpoints import command, llama_config, run, save
+from encoders import save_encoder
 from gguf_files import save_gguf
 from mock_hub import COMMIT, MODEL, MockHub
+from servers import wait_until
 
 SHARD = "model-00002-of-00003.safetensors"
 ASK = ["run", "--max-tokens", 5, "--json", "a"]
@@ -163,7 +170,54 @@ def test_a_gguf_is_picked_by_its_type_and_then_needs_no_request(hub, tiny, tmp_p
     assert "no single" in ask(f"{MODEL}:tiny").stderr
 
 
-def test_an_adapter_on_the_hub_brings_its_base(hub, tiny, tmp_path):
+@pytest.mark.parametrize("has_config", [False, True])
+def test_an_adapter_on_the_hub_brings_its_base(hub, tiny, tmp_path, has_config):
     monojog.train([{"text": "the river"}], tmp_path / "adapter", tiny, lora=True, lr=0.05, steps=5)
     hub.folder = tmp_path / "adapter"
+    if has_config:
+        shutil.copy(tiny / "config.json", hub.folder)
     assert ask().stdout == ask(HF_HUB_OFFLINE="1").stdout == ask(hub.folder).stdout != ask(tiny).stdout
+
+
+def test_a_download_under_way_is_left_alone(hub, published, tmp_path):
+    hub.faults[SHARD] = "stalled"
+    half = (hub.folder / SHARD).stat().st_size // 2
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(ask)
+        try:
+            assert hub.stalled.wait(60)
+            wait_until(lambda: [path.stat().st_size for path in tmp_path.rglob("*.incomplete")] == [half])
+            hub.faults.clear()
+            assert ask().stdout == published[1]
+            assert [path.stat().st_size for path in tmp_path.rglob("*.incomplete")] == [half]
+        finally:
+            hub.resume.set()
+        assert first.result().stdout == published[1]
+    assert next(tmp_path.rglob(SHARD)).read_bytes() == (hub.folder / SHARD).read_bytes()
+
+
+def test_a_file_without_a_checksum_is_judged_by_its_size(hub, published, monkeypatch):
+    # The Hub names its small files by Git's SHA-1.
+    monkeypatch.setattr("mock_hub.hashlib", SimpleNamespace(sha256=hashlib.sha1))
+    hub.faults[SHARD] = "stalled"
+    hub.resume.set()
+    assert f"bytes arrived instead of {(hub.folder / SHARD).stat().st_size}" in ask().stderr
+    hub.faults.clear()
+    assert ask().stdout == published[1]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it needs symbolic links")
+def test_the_cache_has_pythons_links_and_absences(hub, tmp_path):
+    ask()
+    shard = next(tmp_path.rglob(SHARD))
+    assert shard.is_symlink() and shard.resolve().parent == (tmp_path / "hub/models--tests--tiny/blobs").resolve()
+    found = huggingface_hub.try_to_load_from_cache(MODEL, "special_tokens_map.json", cache_dir=tmp_path / "hub")
+    assert found is huggingface_hub._CACHED_NO_EXIST
+
+
+def test_pooling_is_not_guessed_when_the_hub_cannot_be_asked(hub, tmp_path):
+    hub.folder, embed = save_encoder(tmp_path / "encoder"), ["embed", "-m", MODEL]
+    online = run(*embed, stdin=b"a").stdout
+    assert json.loads(online) and run(*embed, stdin=b"a", env={"HF_HUB_OFFLINE": "1"}).stdout == online
+    next(tmp_path.glob("hub/*/.no_exist/*/modules.json")).unlink()
+    assert "modules.json" in run(*embed, stdin=b"a", env={"HF_HUB_OFFLINE": "1"}).stderr

@@ -1,6 +1,7 @@
 """Attention and hidden states against transformers, their summaries and labels, and the files that hold them."""
 
 import json
+import re
 from xml.etree import ElementTree
 
 import numpy as np
@@ -183,7 +184,7 @@ def test_blank_and_long_labels(tiny, tmp_path):
         (["--rows", -9], "no row -9"),
         (["--summary", "--save", "a.npy"], "only the attention"),
         (["--hidden-states"], "--save or --json"),
-        (["--html", "no/such/folder/a.html"], "No such file"),
+        (["--html", "no/such/folder/a.html"], "there is no folder no/such/folder"),
     ],
 )
 def test_a_wrong_selection_is_named(tiny, arguments, message):
@@ -195,7 +196,7 @@ def test_a_wrong_selection_is_named(tiny, arguments, message):
 def test_a_selection_too_large_is_refused_with_its_size(tmp_path):
     folder = save_llama(tmp_path / "model", max_position_embeddings=1 << 20)
     for words, flags, message in [
-        (200_000, [], "2 layers × 6 heads × 400000 rows × 400000 keys need 7680."),
+        (200_000, ["--save", tmp_path / "a.npz"], "2 layers × 6 heads × 400000 rows × 400000 keys need 7680."),
         (1500, ["--html", tmp_path / "a"], "13.5 million weights"),
         (200, ["--svg", tmp_path / "a"], "cells"),
     ]:
@@ -203,3 +204,12 @@ def test_a_selection_too_large_is_refused_with_its_size(tmp_path):
         assert message in refusal
         assert "fewer layers, heads or rows" in refusal
     assert not (tmp_path / "a").exists()
+
+
+def test_the_table_of_many_heads_is_their_mean(tiny):
+    text = "a bb c dd"
+    table = run("inspect", "-m", tiny, text).stdout.split("The words that get")[0]
+    expected = monojog.Model(tiny).inspect(text).grouped().mean((0, 1))
+    assert "The mean of 12 heads" in table
+    shown = [float(number) for number in re.findall(r"\d\.\d+", table)]
+    np.testing.assert_allclose(shown, expected[np.tril_indices(len(expected))], atol=0.0051)

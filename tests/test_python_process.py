@@ -121,5 +121,6 @@ print((peak() - before - 4 * x.nbytes) // 10**6)
     assert max(map(int, megabytes.split())) < 100
 
 
-def test_importing_leaves_pytorch_alone(python):
-    assert python("print('torch' in sys.modules)") == "False"
+def test_importing_leaves_numpy_and_pytorch_alone():
+    code = "import sys, monojog.__main__; print({'numpy', 'torch'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

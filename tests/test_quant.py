@@ -1,14 +1,18 @@
 """Quantising, the 8-bit cache, and saving with `convert`."""
 
 import json
+import os
+import signal
+import subprocess
 
 import pytest
 import torch
 from safetensors import safe_open
 
 import monojog
-from checkpoints import BENGALI, gpt2_config, llama_config, mean_kl, random_ids, reference_logits, run, save
+from checkpoints import BENGALI, command, gpt2_config, llama_config, mean_kl, random_ids, reference_logits, run, save
 from gguf_files import Type, quantised, save_gguf
+from servers import wait_until
 
 IDS = random_ids(100)
 CHAT = [{"role": "user", "content": BENGALI[:12]}]
@@ -104,3 +108,21 @@ def test_a_damaged_or_newer_file_is_refused(tiny, tmp_path, old, new, cause):
     weights.write_bytes(weights.read_bytes().replace(old, new, 1))
     with pytest.raises((OSError, ValueError), match=cause):
         monojog.Model(tmp_path / "out")
+
+
+@pytest.mark.parametrize("exists", [False, True])
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+def test_a_conversion_that_is_stopped_leaves_nothing_in_the_way(tmp_path, how, exists):
+    config = llama_config(hidden_size=768, intermediate_size=2048, num_hidden_layers=6)
+    source, out = save(tmp_path / "model", config), tmp_path / "results/small"
+    (out if exists else out.parent).mkdir(parents=True)
+    words = command("convert", "-m", source, "--quant", "int4", "--threads", 1, "-o", out)
+    with subprocess.Popen(words, env=os.environ | {"MONOJOG_ISA": "portable"}) as process:
+        wait_until(lambda: any(out.parent.rglob(".monojog-*")))
+        process.send_signal(how)
+    assert process.returncode == (130 if how == signal.SIGINT else -how)
+    assert any(out.parent.rglob(".monojog-*")) == (how == signal.SIGKILL)
+    assert not (out / "config.json").exists()
+    subprocess.run(words, check=True)
+    assert not any(out.parent.rglob(".monojog-*"))
+    assert monojog.Model(out).info["weight_format"] == "int4"

@@ -101,3 +101,10 @@ def test_summaries(name):
     with torch.no_grad():
         logits = theirs(ids, decoder_input_ids=expected).logits[0].numpy()
     assert relative_error(model.logits(text, reply=reply), logits) < 1e-4
+
+
+def test_unknown_words_are_reported():
+    tokenizer = AutoTokenizer.from_pretrained(MINI)
+    assert tokenizer.unk_token_id in tokenizer.encode("a 🙂")
+    with pytest.warns(UserWarning, match="1 of 2 texts .* cannot spell"):
+        monojog.Model(MINI).embed(["a", "a 🙂"])

@@ -159,3 +159,15 @@ def test_two_runs_cannot_share_a_folder(tmp_path, whole):
         second = run(*endless)
         process.kill()
     assert "another run is writing" in second.stderr
+
+
+def test_resuming_after_each_step_of_an_epoch(tmp_path, whole):
+    options = OPTIONS | {"steps": 16}
+    monojog.train(whole[0], tmp_path / "whole", **options)
+    # Every step of an epoch is among these, its last too.
+    for stop in range(8, 16):
+        out = tmp_path / str(stop)
+        stopped_early(whole[0], out, save_every=stop, **options)
+        assert checkpoints(out) == [f"step-{stop:08}"]
+        monojog.train(whole[0], out, resume=True, **options)
+        assert_same(out, tmp_path / "whole")

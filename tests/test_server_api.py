@@ -12,7 +12,19 @@ import torch
 from playwright.sync_api import expect
 
 import monojog
-from checkpoints import BENGALI, END, ENGLISH, random_ids, reference_logits, save_reciter
+from checkpoints import (
+    BENGALI,
+    END,
+    ENGLISH,
+    VOCABULARY,
+    edit_tensors,
+    llama_config,
+    random_ids,
+    reference_logits,
+    save,
+    save_reciter,
+)
+from encoders import marking_tokenizer
 from servers import HELLO, Server
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -255,3 +267,20 @@ def test_the_evaluation_harness_scores_the_server_as_it_does_transformers(tmp_pa
     assert ours[0] == theirs[0] and ours[2] == theirs[2]
     likelihoods = [[float(choice[0]) for row in side[1] for choice in row] for side in (ours, theirs)]
     np.testing.assert_allclose(*likelihoods, rtol=1e-4)
+
+
+def test_a_failure_after_the_headers_is_an_event_that_the_client_raises(folder):
+    edit_tensors(folder, lambda tensors: tensors | {"model.norm.weight": torch.full((48,), torch.nan)})
+    with Server("-m", folder) as server:
+        stream = server.chat(stream=True)
+        with pytest.raises(openai.APIError, match="not finite"):
+            list(stream)
+        with pytest.raises(openai.InternalServerError, match="not finite"):
+            server.chat()
+
+
+def test_offsets_leave_out_a_start_token_that_is_not_echoed(tmp_path):
+    save(tmp_path, llama_config(vocab_size=VOCABULARY + 2), tokenizer=marking_tokenizer(single="<|start|> $A"))
+    with Server("-m", tmp_path) as server:
+        choice = server.complete("abc", echo=True, logprobs=0, max_tokens=1).choices[0]
+    assert choice.logprobs.text_offset == [0, 0, 1, 2, 3]

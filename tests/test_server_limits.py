@@ -14,6 +14,7 @@ import openai
 import psutil
 import pytest
 
+import monojog
 from checkpoints import llama_config, random_ids, run, save
 from servers import HELLO, Server, wait_until
 
@@ -244,3 +245,20 @@ def test_ten_minutes_of_abuse_leave_memory_flat_and_no_request_unanswered(roomy)
         print([size // 10**6 for size in sizes])
         assert max(sizes[30:]) < 1.1 * max(sizes[:30])
         wait_until(lambda: process.num_fds() < 20)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_leaving_stops_the_work_and_spares_the_cache(server, roomy, stream):
+    prompt, process = random_ids(200_000, 5 + stream), psutil.Process(server.process.pid)
+    options = {"max_tokens": 20, "temperature": 1, "seed": 1}
+    with server.send(ENDLESS | {"prompt": prompt, "stream": stream}):
+        in_flight(server, 1)
+        wait_until(lambda: process.cpu_percent(0.1) > 20)
+        # This one waits, since the first takes every step's tokens.
+        with server.send(ENDLESS | {"prompt": prompt, "stream": stream}):
+            in_flight(server, 2)
+        in_flight(server, 1)
+    in_flight(server, 0)
+    wait_until(lambda: process.cpu_percent(0.3) < 5, 10)
+    expected = monojog.Model(roomy).generate(prompt[:300], **options)
+    assert server.complete(prompt[:300], **options).choices[0].text == expected.text

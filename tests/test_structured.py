@@ -9,7 +9,7 @@ import pytest
 from transformers import AutoTokenizer
 
 import monojog
-from checkpoints import END, TEMPLATE, run
+from checkpoints import END, TEMPLATE, edit_json, run
 from servers import HELLO, Server
 
 CITY = {"type": "string", "enum": ["ঢাকা <5", 'a "}" b\\']}
@@ -198,6 +198,8 @@ def test_the_client_parses_schemas_and_streams_calls(tiny):
             (call.id, call.function.arguments) for call in whole.message.tool_calls
         ]
         assert server.chat(seed=seed, max_tokens=42, **options).choices[0].finish_reason == "length"
+        *_, last = server.chat(seed=seed, max_tokens=42, stream=True, **options)
+        assert last.choices[0].finish_reason == "length"
         results = [{"role": "tool", "tool_call_id": call.id, "content": "noon"} for call in whole.message.tool_calls]
         assert server.chat([*HELLO, whole.message, *results], tools=TOOLS[1:], max_tokens=1).usage.prompt_tokens > 400
 
@@ -209,3 +211,17 @@ def test_the_command_takes_schemas_and_tools(tmp_path, tiny):
     calling = ["run", "-m", tiny, "--tools", tmp_path / "tools.json", "a", "--tool-choice"]
     check_calls(json.loads(run(*calling, "weather", "--json").stdout)["tool_calls"])
     assert run(*calling, "now").stdout == "now {}\n"
+
+
+@pytest.mark.parametrize("inline", [False, True])
+def test_a_template_for_tools_serves_when_there_are_some(folder, inline):
+    if inline:
+        (folder / "chat_template.jinja").unlink()
+        named = [{"name": "default", "template": TEMPLATE}, {"name": "tool_use", "template": TEMPLATES["tags"]}]
+        edit_json(folder / "tokenizer_config.json", chat_template=named)
+    else:
+        (folder / "additional_chat_templates").mkdir()
+        (folder / "additional_chat_templates/tool_use.jinja").write_text(TEMPLATES["tags"])
+    model, render = monojog.Model(folder), AutoTokenizer.from_pretrained(folder).apply_chat_template
+    for options in [{}, {"tools": TOOLS}]:
+        assert model.encode(HELLO, **options) == render(HELLO, add_generation_prompt=True, **options)["input_ids"]

@@ -1,11 +1,14 @@
 """Tokenizers and chat templates."""
 
+import random
+from itertools import pairwise
+
 import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import AutoTokenizer
 
 import monojog
-from checkpoints import BENGALI, END, START, byte_tokenizer, edit_json, save_reciter
+from checkpoints import BENGALI, END, ENGLISH, START, byte_tokenizer, edit_json, save_reciter
 
 MESSAGES = [
     {"role": "system", "content": " Be brief. "},
@@ -44,6 +47,10 @@ def sentencepiece_like(metaspace):
         "{% for m in messages %}{%- generation %}{{ m.content | trim }}{% endgeneration -%} {% endfor %}",
         "{% if tools is none %}a\r\nb{% endif %}{{ strftime_now('%Y') }}{{ none }}{{ true }}{{ unknown }}",
         "{% set n = namespace(k=0) %}{%- set a, b = 1, 2 -%}{% set n.k = a if b else 3 %}{% set t | trim %} {{ n.k }} {% endset %}{{ t }}",
+        (
+            "{% for m in messages %}{% if m.role.startswith('sys') or m.content.endswith('?') %}{% continue %}{% endif %}"
+            "{{ m.content.lstrip('a').rstrip('b').strip('<>') }}{% endfor %}"
+        ),
         DATA + "{{ data | tojson }}{{ data | tojson(indent=2) }}",
         DATA + "{{ data | tojson(ensure_ascii=true, sort_keys=true, separators=(',', ':')) }}",
     ],
@@ -150,3 +157,55 @@ def test_a_model_without_a_tokenizer_takes_ids(folder):
     assert len(model.generate([1, 2], max_tokens=3, ignore_eos=True).tokens) == 3
     with pytest.raises(ValueError, match="no tokenizer.json"):
         model.generate("a")
+
+
+def test_byte_fallback_replaces_only_the_bad_bytes_of_a_run(tmp_path):
+    tokenizer = sentencepiece_like(False)
+    a, b = tokenizer.token_to_id("▁a"), tokenizer.token_to_id("▁b")
+
+    def ids_of(data):
+        return [tokenizer.token_to_id(f"<0x{byte:02X}>") for byte in data]
+
+    stray, cut = "ব".encode() + b"\xa7", "ব".encode() + b"\xe0\xa6"
+    save_reciter(tmp_path, dict(pairwise([a, *ids_of(stray), b])))
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    model = monojog.Model(tmp_path)
+    assert model.decode([*ids_of(cut), b]) == (cut + b" b").decode(errors="replace")
+    assert "".join(model.generate([a], max_tokens=5, stream=True)) == (stray + b" b").decode(errors="replace")
+
+
+def test_the_tokenizers_class_does_not_override_its_file(folder):
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="LlamaTokenizer")
+    model, expected = monojog.Model(folder), Tokenizer.from_file(str(folder / "tokenizer.json")).encode("a b").ids
+    assert (model.encode("a b"), model.decode(expected)) == (expected, "a b")
+
+
+@pytest.mark.parametrize(
+    ("absent", "config", "older"),
+    [
+        ([], {"extra_special_tokens": ["<|start|>"]}, {}),
+        (["bos_token"], {}, {"bos_token": {"content": "<|start|>"}}),
+        ([], {"extra_special_tokens": {"image_token": "<|start|>"}}, {}),
+        ([], {}, {"bos_token": "<|end|>"}),
+    ],
+    ids=["list", "older file", "map", "both files"],
+)
+def test_special_tokens_wherever_they_are_kept(folder, absent, config, older):
+    edit_json(folder / "tokenizer_config.json", remove=absent, **config)
+    edit_json(folder / "special_tokens_map.json", **older)
+    model = with_template(folder, "{{ bos_token }}a{{ image_token }}")
+    assert model.encode(MESSAGES) == AutoTokenizer.from_pretrained(folder).apply_chat_template(MESSAGES)["input_ids"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small", "sentence-transformers/all-MiniLM-L6-v2"],
+)
+def test_a_long_text_gets_the_ids_of_the_reference(name):
+    reference = AutoTokenizer.from_pretrained(name)
+    awkward = [" ", "  ", "\n", "\r\n", "\t", "'s", "23", "ি", "্", "\u200d", "\u09df", "e\u0301", "🙂", "İ", "\u3000"]
+    pieces = [*(ENGLISH + BENGALI).split(), *awkward, *reference.all_special_tokens[:3]]
+    text = "".join(random.Random(0).choices(pieces, k=150_000))
+    expected = Tokenizer.from_pretrained(name)
+    expected.no_truncation()
+    assert monojog.Model(name).encode(text) == expected.encode(text).ids

@@ -235,3 +235,20 @@ def test_the_example_of_an_own_architecture(tmp_path, built):
     assert ENGLISH[:60].encode() in shown
     assert "river" in (tmp_path / "model" / "attention.html").read_text()
     assert "own architecture" in run("run", "-m", tmp_path / "model", "a").stderr
+
+
+def test_a_short_last_step_weighs_as_much_as_a_whole_one(tmp_path, tiny):
+    steps = [["a", "the river"], ["rose"]]
+    options = EXACT | {"batch": 1, "accumulate": 2, "context": 9, "epochs": 1, "warmup": 2, "lr": 0.02, "clip": 0}
+    monojog.train([{"text": text} for texts in steps for text in texts], tmp_path, tiny, weight_decay=0, **options)
+
+    model = AutoModelForCausalLM.from_pretrained(tiny)
+    optimiser = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.99), weight_decay=0)
+    for step, texts in enumerate(steps, 1):
+        optimiser.param_groups[0]["lr"] = 0.02 * step / 2
+        optimiser.zero_grad()
+        mean_loss(model, [as_example(text) for text in texts]).backward()
+        optimiser.step()
+    ours = load_file(tmp_path / "model.safetensors")
+    for name, weight in model.named_parameters():
+        assert np.abs(ours[name] - weight.detach().numpy()).mean() < 1e-5, name

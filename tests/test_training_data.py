@@ -215,3 +215,16 @@ def test_each_of_a_few_texts_gives_its_end_to_be_held_out(tmp_path, tiny):
     first, second = (as_example(text)[0] for text in texts)
     held_out = [(ids,) * 2 for ids in [first[60:71], first[70:], second[30:]]]
     assert (summary["tokens"], summary["val_loss_before"]) == (90, expected_loss(tiny, held_out))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.csv", "question,answer,answer\na,b,c\n", "two columns"),
+        ("a.jsonl", '{"messages": [{"role": "assistant", "content": "a", "reasoning_content": "b"}]}', "reasoning"),
+    ],
+)
+def test_what_would_be_dropped_from_a_row_is_refused(tmp_path, tiny, name, content, cause):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(ValueError, match=cause):
+        monojog.train(tmp_path / name, tmp_path / "out", tiny)

@@ -6,15 +6,16 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any, Literal, TypeAlias
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from monojog import _native
 
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
 Path: TypeAlias = str | os.PathLike[str]
-Group: TypeAlias = tuple[int, int, Callable[[NDArray[np.float32]], object]]
+Group: TypeAlias = tuple[int, int, Callable[["NDArray[np.float32]"], object]]
 
 
 @contextmanager

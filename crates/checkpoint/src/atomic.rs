@@ -4,6 +4,8 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
+use xxhash_rust::xxh3::xxh3_64;
+
 use crate::Error;
 
 /// Starts the name of whatever is not whole yet.
@@ -12,6 +14,22 @@ pub(crate) const PRIVATE: &str = ".monojog-";
 /// Whether `path` is something that a writer left unfinished when it was killed, or is still writing.
 pub fn is_leftover(path: &Path) -> bool {
     path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(PRIVATE.as_bytes()))
+}
+
+/// What the private names for `target` start with. Those in `folder` whose writers were killed are removed first.
+fn sweep(folder: &Path, target: &Path) -> String {
+    let prefix = format!("{PRIVATE}{:08x}-", xxh3_64(target.as_os_str().as_encoded_bytes()) as u32);
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        if entry.file_name().as_encoded_bytes().starts_with(prefix.as_bytes()) && lock(&entry.path()).is_some() {
+            let _ = fs::remove_dir_all(entry.path()).or_else(|_| fs::remove_file(entry.path()));
+        }
+    }
+    prefix
+}
+
+/// Marks a private file or folder as in use, where the system can.
+fn lock(path: &Path) -> Option<File> {
+    File::open(path).ok().filter(|file| file.try_lock().is_ok())
 }
 
 /// Has `write` fill a private file beside `path`, and then renames it. A pipe or a device is written directly.
@@ -29,7 +47,10 @@ pub fn write_file(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<
         let target = path.canonicalize().or_else(|_| std::path::absolute(path))?;
         let folder = target.parent().unwrap_or(&target);
         fs::metadata(folder)?;
-        let private = tempfile::Builder::new().prefix(PRIVATE).make_in(folder, |private| File::create_new(private))?;
+        let private = tempfile::Builder::new()
+            .prefix(&sweep(folder, &target))
+            .make_in(folder, |private| File::create_new(private))?;
+        let _ = private.as_file().try_lock();
         existing.iter().try_for_each(|metadata| private.as_file().set_permissions(metadata.permissions()))?;
         fill(private.as_file())?;
         private.as_file().sync_all()?;
@@ -42,23 +63,25 @@ pub fn write_file(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<
 pub struct NewFolder {
     private: tempfile::TempDir,
     target: PathBuf,
+    _lock: Option<File>,
 }
 
 impl NewFolder {
     /// `path` must not exist yet, or be an empty folder.
     pub fn start(path: &Path) -> Result<Self, Error> {
-        if path.exists() && !fs::read_dir(path).is_ok_and(|mut entries| entries.next().is_none()) {
-            return Err(Error::Occupied(path.into()));
-        }
-        Self::adding_to(path)
+        let occupied = || Error::Occupied(path.into());
+        let folder = if path.is_file() { Err(occupied()) } else { Self::adding_to(path) }?;
+        let is_free = fs::read_dir(path).map_or(!path.exists(), |entries| entries.count() == 1);
+        is_free.then_some(folder).ok_or_else(occupied)
     }
 
     /// The same for a folder that may have other files, or older ones of the same names.
     pub fn adding_to(path: &Path) -> Result<Self, Error> {
         let target = std::path::absolute(path).map_err(Error::io(path))?;
         let nearest = target.ancestors().find(|folder| folder.exists()).unwrap_or(&target);
-        let private = tempfile::Builder::new().prefix(PRIVATE).tempdir_in(nearest).map_err(Error::io(path))?;
-        Ok(Self { private, target })
+        let private =
+            tempfile::Builder::new().prefix(&sweep(nearest, &target)).tempdir_in(nearest).map_err(Error::io(path))?;
+        Ok(Self { _lock: lock(private.path()), private, target })
     }
 
     /// Where to write one of its files.

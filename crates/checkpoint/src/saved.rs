@@ -53,7 +53,8 @@ impl Contents {
 struct Lazy<'a> {
     format: WeightFormat,
     shape: Vec<usize>,
-    bytes: Box<dyn Fn() -> Vec<u8> + 'a>,
+    index: usize,
+    bytes: &'a dyn Fn(usize) -> Vec<u8>,
 }
 
 impl View for Lazy<'_> {
@@ -71,7 +72,7 @@ impl View for Lazy<'_> {
     }
 
     fn data(&self) -> Cow<'_, [u8]> {
-        (self.bytes)().into()
+        (self.bytes)(self.index).into()
     }
 
     fn data_len(&self) -> usize {
@@ -80,49 +81,57 @@ impl View for Lazy<'_> {
 }
 
 /// Writes `weights` in `formats` to a new file. It asks for the `bytes` of each by its index, and holds one at a time.
+/// After an error, the file is of no use.
 pub fn save_weights(
     path: &Path,
     weights: &[Weight],
     formats: &[WeightFormat],
-    bytes: &dyn Fn(usize) -> Vec<u8>,
+    bytes: &dyn Fn(usize) -> io::Result<Vec<u8>>,
 ) -> Result<(), Error> {
-    let (mut contents, mut views) = (Contents { format_version: FORMAT_VERSION, ..Default::default() }, Vec::new());
-    for (index, (weight, &format)) in weights.iter().zip(formats).enumerate() {
-        contents
-            .matrices
-            .extend(format.coding().map(|coding| (weight.name.clone(), (coding.to_string(), weight.columns()))));
-        let shape = [&weight.shape[..weight.shape.len() - 1], &[format.row(weight.columns()).1]].concat();
-        views.push((&weight.name, Lazy { format, shape, bytes: Box::new(move || bytes(index)) }));
-    }
-    write(path, views, (KEY, serde_json::json!(contents).to_string()))
+    let matrices = weights
+        .iter()
+        .zip(formats)
+        .filter_map(|(weight, format)| Some((weight.name.clone(), (format.coding()?.to_string(), weight.columns()))));
+    let contents = Contents { format_version: FORMAT_VERSION, matrices: matrices.collect() };
+    write(path, weights, formats, bytes, (KEY, serde_json::json!(contents).to_string()))
 }
 
-/// Writes `tensors` to a new file, as PyTorch would. It asks for the `numbers` of each by its index, and holds one at a time.
-/// After an error, the file is of no use.
+/// The same, as PyTorch would write them, from the `numbers` of each.
 pub fn save_tensors(
     path: &Path,
     tensors: &[Weight],
     format: &dyn Fn(&Weight) -> FloatFormat,
     numbers: &dyn Fn(usize) -> io::Result<Vec<f32>>,
 ) -> Result<(), Error> {
-    let failure = &OnceCell::new();
-    let views = tensors.iter().enumerate().map(|(index, tensor)| {
-        let format = format(tensor);
-        let bytes = Box::new(move || {
-            numbers(index).map_err(|error| failure.set(error)).map_or(Vec::new(), |numbers| format.encode_all(&numbers))
-        });
-        (&tensor.name, Lazy { format: WeightFormat::Float(format), shape: tensor.shape.clone(), bytes })
-    });
-    let written = write(path, views.collect(), ("format", "pt".into()));
-    failure.get().map_or(written, |error| Err(Error::Io { path: path.into(), cause: error.to_string() }))
+    let formats: Vec<_> = tensors.iter().map(|tensor| WeightFormat::Float(format(tensor))).collect();
+    let bytes = |index: usize| Ok(format(&tensors[index]).encode_all(&numbers(index)?));
+    write(path, tensors, &formats, &bytes, ("format", "pt".into()))
 }
 
-fn write(path: &Path, views: Vec<(&String, Lazy<'_>)>, (key, value): (&str, String)) -> Result<(), Error> {
+fn write(
+    path: &Path,
+    weights: &[Weight],
+    formats: &[WeightFormat],
+    bytes: &dyn Fn(usize) -> io::Result<Vec<u8>>,
+    (key, value): (&str, String),
+) -> Result<(), Error> {
+    // The library cannot be told of a failure, so it is given nothing more to write.
+    let failure = OnceCell::new();
+    let bytes = &|index| match failure.get() {
+        Some(_) => Vec::new(),
+        None => bytes(index).map_err(|error| failure.set(error)).unwrap_or_default(),
+    };
+    let views = weights.iter().zip(formats).enumerate().map(|(index, (weight, &format))| {
+        let shape = [&weight.shape[..weight.shape.len() - 1], &[format.row(weight.columns()).1]].concat();
+        (&weight.name, Lazy { format, shape, index, bytes })
+    });
     let metadata = HashMap::from([(key.into(), value)]);
     // The library's file is private, so it gets the permissions that any new file would have.
     let permissions = File::create_new(path).and_then(|file| file.metadata()).map_err(Error::io(path))?.permissions();
-    safetensors::serialize_to_file(views, Some(metadata), path)
-        .map_err(|error| Error::Io { path: path.into(), cause: error.to_string() })?;
+    let written = safetensors::serialize_to_file(views, Some(metadata), path);
+    if let Some(cause) = failure.get().map(ToString::to_string).or(written.err().map(|error| error.to_string())) {
+        return Err(Error::Io { path: path.into(), cause });
+    }
     let file = File::options().write(true).open(path);
     file.and_then(|file| file.set_permissions(permissions).and_then(|()| file.sync_all())).map_err(Error::io(path))
 }

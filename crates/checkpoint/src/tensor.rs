@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use memmap2::Mmap;
-use monojog_ops::{Coding, WeightFormat};
+use monojog_ops::{Coding, FloatFormat, WeightFormat};
 
 use crate::Error;
 use crate::gguf::blocks::{block_size, rearrange};
@@ -80,6 +80,19 @@ impl Tensor {
     /// As they are in the file.
     pub fn bytes(&self) -> &[u8] {
         &self.file[self.bytes.clone()]
+    }
+
+    /// All its numbers, if they are floats.
+    pub fn numbers(&self) -> Option<Vec<f32>> {
+        match self.format().ok()? {
+            WeightFormat::Float(FloatFormat::F32) => {
+                Some(self.bytes().as_chunks().0.iter().copied().map(f32::from_le_bytes).collect())
+            }
+            WeightFormat::Float(format) => {
+                Some(self.bytes().chunks_exact(format.size()).map(|bytes| format.decode(bytes)).collect())
+            }
+            WeightFormat::Coded(_) => None,
+        }
     }
 
     /// The bytes that a row of a matrix, or of a stack of them, takes in the file.

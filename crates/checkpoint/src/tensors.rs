@@ -27,6 +27,11 @@ struct ShardIndex {
 pub struct Tensors(pub(crate) BTreeMap<String, Tensor>);
 
 impl Tensors {
+    /// Whether the model has any, here or on the Hub.
+    pub fn exist(repository: &Repository) -> bool {
+        Self::are_local(repository) || [WHOLE, INDEX].into_iter().any(|file| repository.has(file))
+    }
+
     /// Whether [`open`](Self::open) needs no download.
     pub fn are_local(repository: &Repository) -> bool {
         let has_shards = |index: PathBuf| {

@@ -53,5 +53,11 @@ pub fn main(arguments: &Arguments) -> Result<()> {
     if done.failed > 0 {
         terminal::note(&format!("warning: {} of the rows failed; each of their results has an \"error\"", done.failed));
     }
+    if done.warned > 0 {
+        terminal::note(&format!(
+            "warning: the model did not see all of {} of the prompts; see their results' \"warnings\"",
+            done.warned
+        ));
+    }
     if arguments.json { terminal::print_json(&done) } else { Ok(()) }
 }

@@ -73,7 +73,7 @@ struct Lines<'a> {
 impl<'a> Lines<'a> {
     fn new(file: &'a Path, text: &'a str) -> Result<Self> {
         let (numbers, texts): (Vec<_>, Vec<_>) =
-            (1..).zip(text.split(['\n', '\r'])).filter(|(_, line)| !line.trim().is_empty()).unzip();
+            (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty()).unzip();
         ensure!(!texts.is_empty(), "{} has no text", file.display());
         if numbers[numbers.len() - 1] > numbers.len() {
             terminal::note("Blank lines are left out; --json gives the line of each result.");
@@ -115,6 +115,7 @@ impl<'a> Lines<'a> {
 pub fn embed(arguments: &EmbedArguments) -> Result<()> {
     let &EmbedArguments { truncate, dimensions, normalize, ref output, .. } = arguments;
     ensure!(output.as_deref().is_none_or(Array::is_npy), "the output is a NumPy array, so its name must end with .npy");
+    output.iter().try_for_each(|path| terminal::check_folder(path))?;
     let text = input::file(&arguments.file)?;
     let (lines, model) = (Lines::new(&arguments.file, &text)?, arguments.model.load(false)?);
     let options = EmbedOptions {

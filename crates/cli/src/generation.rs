@@ -12,7 +12,7 @@ use crate::input;
 #[derive(Args)]
 #[command(next_help_heading = "Generation (the defaults are the model's own)")]
 pub struct SamplingArguments {
-    /// The most tokens in a reply [default: until it ends, or fills the context]
+    /// The most tokens in a reply [default: the model's own limit, if it has one]
     #[arg(long, value_name = "N")]
     max_tokens: Option<usize>,
     /// Randomness; 0 always picks the likeliest token

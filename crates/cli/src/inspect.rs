@@ -115,6 +115,7 @@ pub fn main(arguments: &Arguments) -> Result<()> {
         has_labels || !(arguments.skip_first || arguments.group.is_some()),
         "--group and --skip-first apply to tables and pictures; --save and --json always go by token"
     );
+    [html, svg, save].into_iter().flatten().try_for_each(|path| terminal::check_folder(path))?;
     let text = match (&arguments.text, &arguments.file) {
         (Some(text), _) => text.clone(),
         (None, Some(path)) => input::file(path)?,
@@ -128,8 +129,8 @@ pub fn main(arguments: &Arguments) -> Result<()> {
         part: arguments.part,
         layers: arguments.layers.clone().map(|list| list.0),
         heads: arguments.heads.clone().map(|list| list.0),
-
         attention: !summary,
+        for_report: has_tables,
         hidden_states,
         top_k: arguments.top_k.unwrap_or(InspectOptions::default().top_k),
         ..Default::default()

@@ -1,6 +1,10 @@
 //! The flags that choose a model.
 
+use std::mem::ManuallyDrop;
+use std::ops::ControlFlow;
 use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
 use clap::Args;
@@ -77,8 +81,9 @@ impl ModelArguments {
         self.load.options()
     }
 
-    pub fn load(&self, start_early: bool) -> Result<Model> {
-        load(&self.model, &LoadOptions { start_early, ..self.options() })
+    /// The model is left for the system to free, since freeing a large vocabulary takes a third as long as loading it.
+    pub fn load(&self, start_early: bool) -> Result<ManuallyDrop<Model>> {
+        load(&self.model, &LoadOptions { start_early, ..self.options() }).map(ManuallyDrop::new)
     }
 
     /// Another model, as exactly as it is stored.
@@ -97,8 +102,22 @@ impl ModelArguments {
     }
 
     pub fn convert(&self, output: &Path) -> Result<Info> {
-        Ok(terminal::with_progress(|progress| monojog::convert(&self.model, output, &self.options(), progress))
-            .inspect(warn)?)
+        // Stopping in good order removes what has been written.
+        let (interrupted, mut options) = (terminal::catch_interrupts(true)?, self.options());
+        let proceed =
+            move || if interrupted.load(Relaxed) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) };
+        let (show, downloads_proceed) = (terminal::download_progress(), proceed.clone());
+        options.hub.on_download = Some(Arc::new(move |download| {
+            show(download)?;
+            downloads_proceed()
+        }));
+        let converted = terminal::with_progress(|progress| {
+            monojog::convert(&self.model, output, &options, |done, total| {
+                progress(done, total);
+                proceed()
+            })
+        });
+        Ok(converted.inspect(warn)?)
     }
 
     pub fn describe(&self) -> Result<Info> {

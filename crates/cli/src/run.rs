@@ -101,6 +101,11 @@ pub fn print_reply(
     let (reply, context) = (stream.so_far(), model.info().context);
     if reply.finish_reason == FinishReason::Length && reply.prompt_tokens + reply.tokens.len() == context {
         terminal::note(&format!("The reply stopped because the context of {context} tokens is full."));
+    } else if reply.finish_reason == FinishReason::Length && options.max_tokens.is_none() {
+        terminal::note(&format!(
+            "The reply stopped at the model's usual {} tokens; --max-tokens allows more.",
+            reply.tokens.len()
+        ));
     }
     if let Some(first_token) = first_token.filter(|_| io::stderr().is_terminal()) {
         let (prefill, tokens) = ((first_token - start).as_secs_f64(), reply.tokens.len());

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use clap::Args;
-use monojog::{DEFAULT_MODEL, LoadOptions};
+use monojog::{DEFAULT_MODEL, Info, LoadOptions};
 use monojog_server::{ServeOptions, Served, Server};
 
 use crate::generation::SamplingArguments;
@@ -78,14 +78,20 @@ pub fn main(arguments: &Arguments) -> Result<()> {
         cache_dir_size: arguments.cache_dir_size.map_or(usual.cache_dir_size, |size| size.as_u64()),
         ..usual
     };
-    let load = |given: &String| {
-        let named = given.split_once('=').filter(|(name, _)| !name.is_empty() && !Path::new(given).exists());
-        Ok(Served {
-            name: named.map(|(name, _)| name.into()),
-            model: model::load(named.map_or(given, |(_, model)| model), &options)?,
-        })
+    let named = |given| -> (Option<&str>, &str) {
+        let split = str::split_once(given, '=').filter(|(name, _)| !name.is_empty() && !Path::new(given).exists());
+        split.map_or((None, given), |(name, model)| (Some(name), model))
     };
-    let models = arguments.model.iter().map(load).collect::<Result<_>>()?;
+    let given: Vec<_> = arguments.model.iter().map(|given| named(given)).collect();
+    let later = given[1..]
+        .iter()
+        .map(|(_, model)| Ok(Info::read(model, &options)?.weight_bytes))
+        .collect::<Result<Vec<_>>>()?;
+    let load = |(index, &(name, model)): (usize, &(Option<&str>, &str))| {
+        let options = LoadOptions { other_weights: later[index..].iter().sum(), ..options.clone() };
+        Ok(Served { name: name.map(String::from), model: model::load(model, &options)? })
+    };
+    let models = given.iter().enumerate().map(load).collect::<Result<_>>()?;
     let interrupted = terminal::catch_interrupts(true)?;
     terminal::note(&format!("Listening on http://{}, with the API under /v1 and a chat page at /", server.address()?));
     Ok(server.run(models, terminal::note, || interrupted.load(Relaxed))?)

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use indicatif::{ProgressBar, ProgressStyle};
 use monojog::{Download, OnDownload};
 use serde::Serialize;
@@ -45,6 +45,14 @@ pub fn print_json(value: &impl Serialize) -> Result<()> {
 pub fn print_styled(text: &str) -> Result<()> {
     let mut out = io::stdout().lock();
     out.write_all(text.as_bytes()).and_then(|()| out.flush()).context("cannot write the output")
+}
+
+/// Refuses, before the work, a result that has no folder to go in.
+pub fn check_folder(path: &Path) -> Result<()> {
+    let missing = path.parent().filter(|folder| *folder != "" && !folder.is_dir());
+    missing.map_or(Ok(()), |folder| {
+        Err(anyhow!("cannot write {}: there is no folder {}", path.display(), folder.display()))
+    })
 }
 
 /// Saves a page or a picture, and says so.

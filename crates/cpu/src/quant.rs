@@ -116,7 +116,7 @@ pub unsafe fn quantise_rotated<S: Simd>(
             *largest = magnitudes(simd, group);
             rotated.write(group);
         }
-        let largest = fold_eight(simd, &largest);
+        let largest = simd.fold_eight::<true>(largest);
         let largest = simd.max(largest, simd.splat(simd.max_lanes(largest) / SCALE_RANGE));
         let (factors, steps) =
             (simd.line(simd.div(simd.splat(LARGEST), largest)), simd.line(simd.div(largest, simd.splat(LARGEST))));
@@ -146,13 +146,6 @@ pub unsafe fn quantise_rotated<S: Simd>(
     }
 }
 
-/// Lanes `i` and `i + 8` are the largest of vector `i`.
-#[inline(always)]
-fn fold_eight<S: Simd>(simd: S, &[a, b, c, d, e, f, g, h]: &[S::Vector; 8]) -> S::Vector {
-    let (first, second) = (simd.fold_fours::<true>([a, b, c, d]), simd.fold_fours::<true>([e, f, g, h]));
-    simd.fold_fours::<true>([first, second, first, second])
-}
-
 /// Lane `i` is the sum of vector `i`.
 #[inline(always)]
 fn sum_each<S: Simd>(simd: S, vectors: &[S::Vector; LANES]) -> S::Vector {
@@ -174,7 +167,7 @@ unsafe fn quantise_grouped<S: Simd>(simd: S, input: &Rows, output: &Rows, row: u
         for (group, &pair) in vectors.as_chunks::<2>().0.iter().enumerate() {
             largest[group] = magnitudes(simd, pair);
         }
-        let largest = fold_eight(simd, &largest);
+        let largest = simd.fold_eight::<true>(largest);
         let factors = simd.line(simd.div(simd.splat(LARGEST), largest));
         for (index, vector) in vectors.iter_mut().enumerate() {
             *vector = simd.round(simd.mul(*vector, simd.splat(factors.0[index / 2])));

@@ -21,7 +21,7 @@ use crate::quant::Input;
 use crate::recode::Recoder;
 use crate::rows::vectors;
 use crate::simd::{LANES, Line, Simd};
-use crate::tile::{TILE_PANELS, tile_panels};
+use crate::tile::{TILE_PANELS, interleaves};
 
 /// The outputs in a strip.
 pub const STRIP: usize = TILE_PANELS * LANES;
@@ -145,7 +145,7 @@ impl Matrix<'_> {
 /// The layout of a block with `lines` lines in each panel.
 #[inline(always)]
 pub fn block_panels<S: Simd>(start: *mut Line, format: FloatFormat, lines: usize) -> Panels {
-    if tile_panels::<S>(S::TILE_ROWS) == TILE_PANELS {
+    if interleaves::<S>() {
         Panels::interleaved(start, format, TILE_PANELS)
     } else {
         Panels { start: Shared::new(start), format, panel_stride: lines, line_stride: 1 }

@@ -170,3 +170,32 @@ fn quantising_loses_little_and_gives_the_same_bytes_on_every_level() {
         assert!(error < 1.03 * least_error, "{coding} has an error of {error}");
     }
 }
+
+/// The sum of 32 such activations is past f16's range, and one among small ones sets their scale.
+#[test]
+fn large_activations() {
+    const WIDTH: usize = 256;
+    let mut net = Builder::default();
+    let (x, _) = net.embed("table", 2, WIDTH);
+    let y = net.linear("layer", x, 64, Bias::Without);
+    let plan = net.finish(y);
+    let table = Vec::from_iter((0..2 * WIDTH).map(|at| if at <= WIDTH { 3000.0_f32 } else { 1.0 }));
+    for &coding in Coding::ALL {
+        let weights = vec![Float(F32), Coded(coding)];
+        let source = Arc::new(RandomWeights::new(&plan, &weights).with(WeightId(0), F32.encode_all(&table)));
+        let formats = Formats { weights, activations: F32, cache: CacheFormat::Float(F32) };
+        for tokens in [vec![0], vec![1], vec![0; 31], vec![1; 31]] {
+            let input = Input { tokens: &tokens, ..Input::default() };
+            let exact = reference::run(&plan, &*source, input, InInt8::default(), |x| x).concat();
+            for level in Level::available() {
+                let settings =
+                    Settings { level, threads: 1, formats: formats.clone(), pages: [1; 2], start_early: false };
+                let (pages, mut output) = ([Page { full: 0, window: None }], vec![0.0; exact.len()]);
+                let chunk = Chunk { tokens: &tokens, pages: &pages, outputs: tokens.len(), ..Chunk::default() };
+                compile(&plan, source.clone(), &settings).unwrap().step(Stage::Decoder, &[chunk], &mut output).unwrap();
+                let error = relative_error(output.into_iter().map(f64::from), &exact);
+                assert!(error < 0.03, "{coding} has an error of {error} on {level:?}");
+            }
+        }
+    }
+}

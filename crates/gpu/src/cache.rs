@@ -87,6 +87,7 @@ impl Cache {
                     Ok::<_, io::Error>([device.allocate(pages * *page_bytes)?, device.allocate(pages * *page_bytes)?])
                 };
                 let grown = allocate(needed[*pool].next_power_of_two().max(FIRST_PAGES).min(most))
+                    .or_else(|_| allocate((needed[*pool] + needed[*pool] / 8).min(most)))
                     .or_else(|_| allocate(needed[*pool]))?;
                 buffers
                     .iter()

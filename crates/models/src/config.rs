@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 
 use crate::Error;
 
-/// The limits on a config's sizes: far above any published model, and low enough that no product overflows.
+/// The limits on a config's sizes: far above any published model.
 const MOST_LAYERS: usize = 1024;
 const MOST_HEADS: usize = 4096;
 const LARGEST_SIZE: usize = 1 << 24;

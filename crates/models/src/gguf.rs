@@ -27,6 +27,18 @@ const SCALING_KEYS: [(&str, &str); 7] = [
 /// Control tokens that end a reply in any chat template that uses them.
 const TURN_ENDS: [&str; 5] = ["<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>"];
 
+/// Keys that would change the answer, each with the value beside 0 that does not.
+const UNSUPPORTED: [(&str, f64); 8] = [
+    ("attention.scale", 0.0),
+    ("attention.clamp_kqv", 0.0),
+    ("attention.max_alibi_bias", 0.0),
+    ("embedding_scale", 1.0),
+    ("residual_scale", 1.0),
+    ("logit_scale", 1.0),
+    ("expert_weights_scale", 1.0),
+    ("expert_gating_func", 1.0),
+];
+
 type Read<T> = fn(&Config, &str) -> Result<Option<T>, Error>;
 
 /// What a file says before its weights.
@@ -43,11 +55,16 @@ impl Header<'_> {
     /// The model's `config.json`, with the generation settings that the file has.
     pub fn config(&self) -> Result<Map<String, Value>, Error> {
         let architecture = self.architecture()?;
-        let known = GGUF_FAMILIES.into_iter().find(|(name, ..)| *name == architecture);
+        let known = GGUF_FAMILIES.iter().find(|(name, ..)| *name == architecture);
         let (_, model_type, read) =
             known.ok_or_else(|| Error::UnknownGgufArchitecture(format!("{architecture:.80}")))?;
         if self.optional("attention.causal", Config::flag)? == Some(false) {
             return Err(self.metadata.problem(&self.key("attention.causal")?, "is false, which is not supported"));
+        }
+        for (key, neutral) in UNSUPPORTED {
+            if self.optional(key, Config::number)?.is_some_and(|value| value != 0.0 && value != neutral) {
+                return Err(self.metadata.problem(&self.key(key)?, "is not supported"));
+            }
         }
         let table = self.shapes.get(TABLE).ok_or_else(|| Error::MissingTensor(TABLE.into()))?;
         let sampling = |key: &str| self.metadata.number(&format!("general.sampling.{key}"));
@@ -77,7 +94,7 @@ impl Header<'_> {
         self.metadata.required("general.architecture", Config::text)
     }
 
-    fn key(&self, key: &str) -> Result<String, Error> {
+    pub(crate) fn key(&self, key: &str) -> Result<String, Error> {
         Ok(format!("{}.{key}", self.architecture()?))
     }
 

@@ -9,6 +9,7 @@ mod encoder;
 mod families;
 pub mod gguf;
 mod new;
+mod own;
 mod positions;
 mod rope;
 
@@ -17,7 +18,8 @@ pub use config::Config;
 pub use families::text_half;
 use families::{FAMILIES, GGUF_FAMILIES};
 use monojog_ops::{Attend, Bias, Builder, Heads, Plan, Value, Weight, WeightId};
-pub use new::{Architecture, Blocks, unknown_to_transformers};
+pub use new::{Blocks, unknown_to_transformers};
+pub use own::Architecture;
 pub use positions::Position;
 
 /// The output layer's weight, where it is not the embedding table.
@@ -30,9 +32,9 @@ pub const QUANT_METHOD: &str = "monojog";
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "each message says what its variant and fields mean")]
 pub enum Error {
-    #[error("the architecture {0:?} is not supported; these are: {known}", known = FAMILIES.map(|(name, _)| name).join(", "))]
+    #[error("the architecture {0:?} is not supported; these are: {known}", known = Vec::from_iter(FAMILIES.iter().map(|family| family.0)).join(", "))]
     UnknownArchitecture(String),
-    #[error("the architecture {0:?} is not supported in a GGUF file; these are: {known}", known = GGUF_FAMILIES.map(|(name, ..)| name).join(", "))]
+    #[error("the architecture {0:?} is not supported in a GGUF file; these are: {known}", known = Vec::from_iter(GGUF_FAMILIES.iter().map(|family| family.0)).join(", "))]
     UnknownGgufArchitecture(String),
     #[error(
         "the model has a program's own architecture, {0:?}; load it from that program, with `LoadOptions::architecture`"
@@ -153,8 +155,8 @@ pub trait Family {
 pub fn family(config: &Config, own: Option<Architecture>) -> Result<Box<dyn Family>, Error> {
     let model_type = config.required("model_type", Config::text)?;
     let known =
-        FAMILIES.into_iter().find(|(name, _)| *name == model_type.strip_prefix(new::TYPE_PREFIX).unwrap_or(model_type));
-    if known.is_none() && model_type != new::OWN_TYPE {
+        FAMILIES.iter().find(|(name, _)| *name == model_type.strip_prefix(new::TYPE_PREFIX).unwrap_or(model_type));
+    if known.is_none() && model_type != own::OWN_TYPE {
         return Err(Error::UnknownArchitecture(format!("{model_type:.80}")));
     }
     new::check_version(config)?;
@@ -162,7 +164,7 @@ pub fn family(config: &Config, own: Option<Architecture>) -> Result<Box<dyn Fami
         return Err(config
             .problem("quantization_config", "is not supported; use the model's unquantised weights, or a GGUF file"));
     }
-    let family = known.map_or_else(|| new::read_own(config, own), |(_, read)| read(config))?;
+    let family = known.map_or_else(|| own::read(config, own), |(_, read)| read(config))?;
     match config.class().filter(|class| class.ends_with("ForSequenceClassification") && family.labels().is_none()) {
         Some(class) => {
             Err(config.problem("architectures", format!("is {class:.80}, but only an encoder can be a classifier")))

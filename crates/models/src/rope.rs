@@ -4,7 +4,7 @@ use monojog_ops::{Rope, RopeScaling};
 
 use crate::{Config, Error, Shape};
 
-const ORIGINAL: &str = "original_max_position_embeddings";
+pub const ORIGINAL: &str = "original_max_position_embeddings";
 
 /// What a family's config means by leaving a key out.
 #[derive(Clone, Copy)]
@@ -26,7 +26,15 @@ pub fn read(config: &Config, shape: Shape, defaults: Defaults) -> Result<Rope, E
     let (head_size, context) = (shape.heads.size, shape.context);
     let nested = config.nested("rope_scaling")?.or(config.nested("rope_parameters")?);
     let rope = nested.as_ref().unwrap_or(config);
+    let kind = if nested.is_some() { rope.text("rope_type")?.or(rope.text("type")?) } else { None };
     let share = rope.number(SHARE)?.or(config.number(SHARE)?).or(defaults.share).unwrap_or(1.0);
+    let theta = rope.positive("rope_theta")?.or(config.positive("rope_theta")?).unwrap_or(defaults.theta);
+    if kind == Some("proportional") && head_size % 2 == 0 {
+        // Its pairs are those of the whole head, and the slower ones stand still.
+        let (factor, moving) = (rope.positive("factor")?.unwrap_or(1.0), (head_size as f64 * share / 2.0) as usize);
+        let factors = Vec::from_iter((0..head_size / 2).map(|pair| if pair < moving { factor } else { f32::INFINITY }));
+        return Ok(Rope::new(head_size, theta, RopeScaling::None).slowed(&factors));
+    }
     let turned = (head_size as f64 * share) as usize;
     if defaults.share.is_none() && share != 1.0 {
         return Err(
@@ -40,9 +48,7 @@ pub fn read(config: &Config, shape: Shape, defaults: Defaults) -> Result<Rope, E
             format!("makes {turned} of {head_size} numbers turn, but rotary positions need an even count"),
         ));
     }
-    let theta = rope.positive("rope_theta")?.or(config.positive("rope_theta")?).unwrap_or(defaults.theta);
     let original_context = config.size(ORIGINAL)?.or(rope.size(ORIGINAL)?).unwrap_or(context);
-    let kind = if nested.is_some() { rope.text("rope_type")?.or(rope.text("type")?) } else { None };
     let factors = |key: &str| rope.positives(key, turned / 2);
     let whole = match kind.unwrap_or("default") {
         kind if matches!(kind, "longrope" | "su") || (kind == "yarn" && defaults.yarn_is_long) => {
@@ -89,7 +95,7 @@ fn scaling(rope: &Config, kind: &str, [original_context, context]: [usize; 2]) -
         }
         other => Err(rope.problem(
             "rope_type",
-            format!("is {other:?}, but must be default, linear, dynamic, llama3, yarn or longrope"),
+            format!("is {other:?}, but must be default, linear, dynamic, llama3, proportional, yarn or longrope"),
         )),
     }
 }

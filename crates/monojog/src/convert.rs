@@ -1,6 +1,8 @@
 //! Saving a model in the form that it runs in: quantised, or with its adapter merged.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
+use std::io;
+use std::ops::ControlFlow;
 use std::path::Path;
 
 use monojog_checkpoint::{FORMAT_VERSION, NewFolder, WEIGHTS_FILE, save_weights};
@@ -14,7 +16,7 @@ use crate::save::Description;
 use crate::{Device, Dtype, Error, Info, KvCache, LoadOptions};
 
 /// Saves the model `name` to the new folder `output`, with any adapter merged, and quantised as `options.quant` says or as
-/// its GGUF file is. It then starts without that work. `on_progress` is told the weights done and the total.
+/// its GGUF file is. It then starts without that work. `on_progress` is told the weights done and the total, and can stop it.
 ///
 /// A merged model that is not quantised has its base's number format, unless `options.dtype` names one. The result
 /// describes the saved model.
@@ -22,7 +24,7 @@ pub fn convert(
     name: &str,
     output: &Path,
     options: &LoadOptions,
-    on_progress: impl FnMut(usize, usize),
+    on_progress: impl FnMut(usize, usize) -> ControlFlow<()>,
 ) -> Result<Info, Error> {
     Error::unless(options.device == Device::Cpu, || {
         "the processor converts, and what it saves runs on any device".into()
@@ -63,17 +65,20 @@ pub fn convert(
         ..opened.info(plan, &opened.settings(plan, &formats), warnings)?
     };
 
-    let progress = RefCell::new((0, on_progress));
+    for file in opened.pipeline(plan)?.files {
+        folder.copy(&opened.files.repository()?.require(&file)?, &file)?;
+    }
+
+    let (progress, is_stopped) = (RefCell::new((0, on_progress)), Cell::new(false));
     let count = |id: usize| {
         let (done, on_progress) = &mut *progress.borrow_mut();
         *done += plan.weights()[id].rows() * plan.weights()[id].columns();
-        on_progress(*done, plan.parameters());
+        is_stopped.set(on_progress(*done, plan.parameters()).is_break());
+        if is_stopped.get() { Err(io::Error::from(io::ErrorKind::Interrupted)) } else { Ok(()) }
     };
-    if stays_plain {
-        description.write_with(&folder, (&*opened.family, plan.weights()), float, &|id| {
-            count(id.0);
-            Ok(merged.whole(id))
-        })?;
+    let written = if stays_plain {
+        description
+            .write_with(&folder, (&*opened.family, plan.weights()), float, &|id| count(id.0).map(|()| merged.whole(id)))
     } else {
         let exporter = opened.hardware.exporter(plan, source, &formats)?;
         let (mut weights, mut saved_formats, mut scales) =
@@ -85,26 +90,17 @@ pub fn convert(
             scales.push(numbers.iter().flat_map(|number| number.to_le_bytes()).collect());
         }
         let exporter = RefCell::new(exporter);
-        save_weights(
-            &folder.file(WEIGHTS_FILE),
-            &weights,
-            &saved_formats,
-            &|id| match id.checked_sub(formats.len()) {
-                Some(index) => scales[index].clone(),
-                None => {
-                    count(id);
-                    exporter.borrow_mut().bytes(WeightId(id))
-                }
-            },
-        )?;
+        let bytes = |id: usize| match id.checked_sub(formats.len()) {
+            Some(index) => Ok(scales[index].clone()),
+            None => count(id).map(|()| exporter.borrow_mut().bytes(WeightId(id))),
+        };
         let saved =
             json!({ "quant_method": QUANT_METHOD, "format_version": FORMAT_VERSION, "quant": info.weight_format });
         description.config.insert("quantization_config".into(), saved);
         description.write(&folder)?;
-    }
-    for file in opened.pipeline(plan)?.files {
-        folder.copy(&opened.files.repository()?.require(&file)?, &file)?;
-    }
+        save_weights(&folder.file(WEIGHTS_FILE), &weights, &saved_formats, &bytes).map_err(Error::from)
+    };
+    written.map_err(|error| if is_stopped.get() { Error::Interrupted } else { error })?;
     folder.finish(files::CONFIG)?;
     Ok(info)
 }

@@ -3,6 +3,7 @@
 use std::f64::consts::LN_2;
 use std::ops::ControlFlow;
 
+use monojog_cpu::{Level, Softmax};
 use serde::Serialize;
 
 use crate::{Error, Model};
@@ -38,8 +39,9 @@ pub struct Evaluation {
     pub top1: Option<f64>,
 }
 
-#[derive(Default)]
 struct Sums {
+    level: Level,
+    softmax: Softmax,
     loss: f64,
     kl: f64,
     agreements: usize,
@@ -76,7 +78,8 @@ impl Model {
             })?;
         }
 
-        let (mut sums, mut done) = (Sums::default(), first);
+        let (mut sums, mut done) =
+            (Sums { level: self.level, softmax: Softmax::default(), loss: 0.0, kl: 0.0, agreements: 0 }, first);
         while done < ids.len() {
             // A window reads the last token that the one before predicted.
             let lead = if done == first { &[][..] } else { opening };
@@ -120,24 +123,23 @@ impl Sums {
     fn add(&mut self, logits: &[f32], reference: Option<&[f32]>, target: u32) -> Result<(), Error> {
         let wrong =
             || Error::Invalid(format!("token id {target} is outside the model's vocabulary of {}", logits.len()));
-        let (top, log_total, _) = summarise(logits, logits);
+        let (largest, log_total) = self.weigh(logits)?;
         self.loss += log_total - f64::from(*logits.get(target as usize).ok_or_else(wrong)?);
         if let Some(reference) = reference {
-            let (reference_top, reference_log_total, mean_gap) = summarise(reference, logits);
-            self.kl += mean_gap - reference_log_total + log_total;
-            self.agreements += usize::from(top == reference_top);
+            let (reference_largest, reference_log_total) = self.weigh(reference)?;
+            let gaps = reference.iter().zip(logits).map(|(theirs, ours)| f64::from(theirs - ours));
+            let gap: f64 = self.softmax.weights().iter().zip(gaps).map(|(&weight, gap)| f64::from(weight) * gap).sum();
+            self.kl += gap / self.softmax.total() - reference_log_total + log_total;
+            let top = |logits: &[f32], largest| logits.iter().position(|&logit| logit == largest);
+            self.agreements += usize::from(top(logits, largest) == top(reference, reference_largest));
         }
         Ok(())
     }
-}
 
-/// The likeliest token, the log-sum-exp, and the mean of `logits - others` under the distribution of `logits`.
-fn summarise(logits: &[f32], others: &[f32]) -> (usize, f64, f64) {
-    let largest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-    let (mut total, mut gap) = (0.0, 0.0);
-    for (logit, other) in logits.iter().zip(others) {
-        let weight = f64::from((logit - largest).exp());
-        (total, gap) = (total + weight, gap + weight * f64::from(logit - other));
+    /// The largest logit and the log-sum-exp. Their weights stay in `softmax`.
+    fn weigh(&mut self, logits: &[f32]) -> Result<(f32, f64), Error> {
+        let largest = Softmax::largest(self.level, logits).ok_or(Error::NotFinite)?;
+        self.softmax.fill(self.level, logits, largest, 1.0);
+        Ok((largest, f64::from(largest) + self.softmax.total().ln()))
     }
-    (logits.iter().position(|&logit| logit == largest).unwrap_or(0), f64::from(largest) + f64::ln(total), gap / total)
 }

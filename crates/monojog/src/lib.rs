@@ -44,6 +44,7 @@ mod load;
 mod markup;
 mod model;
 pub mod openai;
+mod parallel;
 pub mod report;
 mod rows;
 mod save;
@@ -57,7 +58,9 @@ pub use error::Error;
 pub use eval::{EvalOptions, Evaluation};
 pub use explain::{Example, Explanation, NextToken, Walkthrough};
 pub use fill::Filled;
-pub use infer::{FinishReason, GenerateOptions, Logprobs, Piece, Prompt, Reply, Stream, ToolCallPiece, ToolChoice};
+pub use infer::{
+    FinishReason, GenerateOptions, Logprobs, OwnedPrompt, Piece, Prompt, Reply, Stream, ToolCallPiece, ToolChoice,
+};
 pub use inspect::{Array, Grouped, InspectOptions, Inspection, Part, Selection, View};
 pub use load::{Device, Dtype, GpuInfo, Info, Kind, KvCache, LoadOptions, cores, gpus};
 pub use model::Model;

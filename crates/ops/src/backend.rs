@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::{Stage, Value};
+use crate::{Mask, Stage, Value};
 
 /// The tokens in one page of the KV cache.
 pub const PAGE_TOKENS: usize = 64;
@@ -72,6 +72,12 @@ pub struct Chunk<'a> {
 }
 
 impl<'a> Chunk<'a> {
+    /// The pages that its queries attend to under `mask`, and the tokens in them.
+    #[inline]
+    pub fn seen(&self, mask: Mask) -> (&'a [Page], usize) {
+        if mask == Mask::Cross { (self.source.pages, self.source.tokens) } else { (self.pages, self.end()) }
+    }
+
     /// The positions among its tokens that are observed.
     pub fn observed(&self) -> &'a [usize] {
         let all = self.observer.map_or(&[][..], Observer::positions);

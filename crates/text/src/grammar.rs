@@ -1,7 +1,7 @@
 //! Holding a reply to a JSON schema, or to the calls of some tools, token by token.
 
 use std::fmt::Write;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
@@ -31,7 +31,11 @@ pub struct Form<'a> {
 }
 
 /// A tokenizer's tokens, arranged for grammars.
-pub(crate) struct Grammars(ParserFactory);
+pub(crate) struct Grammars {
+    factory: ParserFactory,
+    /// With its source. The rows of a batch, and most requests to a server, ask for the same one.
+    last: Mutex<Option<(String, Grammar)>>,
+}
 
 impl Grammars {
     pub fn new(tokenizer: &Tokenizer) -> Result<Self, Error> {
@@ -49,7 +53,7 @@ impl Grammars {
                 Arc::new(ApproximateTokEnv::new(TokTrie::from(&TokRxInfo::new(count + 1, count), &words)));
             let mut factory = ParserFactory::new_simple(&tokens).map_err(refused)?;
             factory.quiet().limits_mut().verbose_errors = false;
-            Ok(Self(factory))
+            Ok(Self { factory, last: Mutex::default() })
         })
     }
 
@@ -76,13 +80,20 @@ impl Grammars {
         Error::unless_schema(source.len() <= LONGEST_SCHEMAS, || {
             format!("the schemas are over the limit of {LONGEST_SCHEMAS} bytes")
         })?;
-        let parser = contain(|| self.0.create_parser(TopLevelGrammar::from_lark(source)).map_err(refused))?;
+        let last = || self.last.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, grammar)) = last().as_ref().filter(|(known, _)| *known == source) {
+            return Ok(grammar.fork());
+        }
+        let parser =
+            contain(|| self.factory.create_parser(TopLevelGrammar::from_lark(source.clone())).map_err(refused))?;
         let mut matcher = Matcher::new(Ok(parser));
         if let Some(warning) = matcher.grammar_warnings().into_iter().next() {
             return Err(refused(warning));
         }
         matcher.compute_mask().map_err(refused)?;
-        Ok(Grammar(matcher))
+        let grammar = Grammar(matcher);
+        *last() = Some((source, grammar.fork()));
+        Ok(grammar)
     }
 }
 

@@ -2,9 +2,10 @@
 
 use std::str::FromStr;
 
+use ahash::AHashMap;
+use regex::RegexBuilder;
 use serde_json::json;
-use tokenizers::models::TrainerWrapper;
-use tokenizers::models::bpe::BpeTrainer;
+use tokenizers::models::bpe::{BPE, BpeTrainer};
 
 use crate::Error;
 use crate::contain::contain;
@@ -21,13 +22,29 @@ pub const BYTE_ENTRIES: usize = 257;
 const PIECES: &str =
     r" ?[\p{L}\p{M}\x{200C}\x{200D}]{1,64}| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]{1,32}|[^\S ]{1,16}| {2,32}|\s";
 
+/// The character that stands for each byte.
+fn letters() -> [char; 256] {
+    let mut letters = ['\0'; 256];
+    byte_level_alphabet().into_iter().for_each(|(letter, byte)| letters[usize::from(byte)] = letter);
+    letters
+}
+
+/// The library's own counting also tracks each piece's place in its text, which takes most of its time.
+fn count_pieces(texts: &[String]) -> AHashMap<&str, u64> {
+    let pieces =
+        RegexBuilder::new(PIECES).size_limit(64 << 20).dfa_size_limit(64 << 20).build().expect("the pattern is valid");
+    let mut counts = AHashMap::new();
+    for piece in texts.iter().flat_map(|text| text.split(END_OF_TEXT)).flat_map(|text| pieces.find_iter(text)) {
+        *counts.entry(piece.as_str()).or_default() += 1;
+    }
+    counts
+}
+
 fn untrained() -> serde_json::Value {
     let byte_level =
         json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false });
-    let mut alphabet: Vec<(char, u8)> = byte_level_alphabet().into_iter().collect();
-    alphabet.sort_by_key(|&(_, byte)| byte);
     let vocabulary: serde_json::Map<_, _> =
-        alphabet.into_iter().map(|(character, byte)| (character.into(), byte.into())).collect();
+        letters().into_iter().zip(0..).map(|(letter, byte)| (letter.into(), json!(byte))).collect();
     json!({ "version": "1.0", "pre_tokenizer": byte_level, "decoder": byte_level, "model": { "type": "BPE", "vocab": vocabulary, "merges": [] } })
 }
 
@@ -44,9 +61,14 @@ pub fn learn_tokenizer(texts: &[String], entries: usize) -> Result<String, Error
         let mut tokenizer = tokenizers::Tokenizer::from_str(&description.to_string())?;
         if entries > BYTE_ENTRIES {
             let trainer = BpeTrainer::builder().vocab_size(entries - 1).min_frequency(2).show_progress(false);
-            let trainer = trainer.initial_alphabet(byte_level_alphabet().into_keys().collect()).build();
-            tokenizer
-                .train(&mut TrainerWrapper::from(trainer), texts.iter().flat_map(|text| text.split(END_OF_TEXT)))?;
+            let trainer = trainer.initial_alphabet(letters().into_iter().collect()).build();
+            let (letters, mut model) = (letters(), BPE::default());
+            let spell = |piece: &str| piece.bytes().map(|byte| letters[usize::from(byte)]).collect();
+            trainer.do_train(
+                &count_pieces(texts).into_iter().map(|(piece, count)| (spell(piece), count)).collect(),
+                &mut model,
+            )?;
+            tokenizer.with_model(model);
         }
         tokenizer.add_special_tokens([tokenizers::AddedToken::from(END_OF_TEXT, true)])?;
         tokenizer.to_string(false)

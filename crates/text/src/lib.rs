@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod bulk;
 mod calls;
 mod contain;
 mod conversation;

@@ -1,6 +1,5 @@
 //! A model's chat template, rendered as transformers renders it.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use minijinja::syntax::SyntaxConfig;
@@ -10,7 +9,7 @@ use regex::Regex;
 
 use serde_json::{Map, Value, json};
 
-use crate::template_limits::{CHECK, check_nesting, guard_assignments, in_time};
+use crate::template_limits::{CHECK, Runner, check_nesting, guard_assignments};
 use crate::{CallSyntax, Error, python_json};
 
 const NAME: &str = "chat template";
@@ -33,8 +32,7 @@ const TRAINING_DAY: jiff::civil::Date = jiff::civil::date(2025, 1, 1);
 /// A compiled template. It can reach no file, and its work is limited.
 pub struct ChatTemplate {
     environment: Arc<Environment<'static>>,
-    /// Set once a rendering has run out of time. Its thread cannot be stopped, so no other is started.
-    is_stuck: AtomicBool,
+    runner: Runner,
     /// `bos_token` and the like.
     special_tokens: Map<String, Value>,
     /// Those around reasoning, and whether [`THINKING`] switches it.
@@ -48,13 +46,26 @@ impl ChatTemplate {
     /// The template in `file`, the text of `chat_template.jinja`, or else the one in the tokenizer's `config`.
     pub fn find(file: Option<&str>, config: &Map<String, Value>) -> Option<Result<Self, Error>> {
         let inline = || match config.get("chat_template")? {
-            Value::Array(named) => named.iter().find(|one| one["name"] == "default")?["template"].as_str(),
-            one => one.as_str(),
+            Value::Array(named) => {
+                let source = |name: &str| named.iter().find(|one| one["name"] == name)?["template"].as_str();
+                Some(Self::joined(source("default")?, source("tool_use")))
+            }
+            one => one.as_str().map(String::from),
         };
-        let tokens = config.iter().filter(|(key, _)| key.ends_with("_token"));
+        let extra = config.get("extra_special_tokens").and_then(Value::as_object);
+        let tokens = config.iter().filter(|(key, _)| key.ends_with("_token")).chain(extra.into_iter().flatten());
         let tokens = tokens
             .filter_map(|(key, token)| Some((key.clone(), token.get("content").unwrap_or(token).as_str()?.into())));
-        file.or_else(inline).map(|source| Self::new(source, tokens.collect()))
+        file.map(String::from).or_else(inline).map(|source| Self::new(&source, tokens.collect()))
+    }
+
+    /// One source, which renders as `usual` does unless there are tools and a template `for_tools`.
+    pub fn joined(usual: &str, for_tools: Option<&str>) -> String {
+        let Some(for_tools) = for_tools else { return usual.into() };
+        // Jinja drops a template's last line ending.
+        let [for_tools, usual] = [for_tools, usual]
+            .map(|source| source.strip_suffix("\r\n").or(source.strip_suffix('\n')).unwrap_or(source));
+        format!("{{% if tools %}}\n{for_tools}{{%+ else %}}\n{usual}{{%+ endif %}}")
     }
 
     fn new(source: &str, special_tokens: Map<String, Value>) -> Result<Self, Error> {
@@ -83,10 +94,12 @@ impl ChatTemplate {
         let reasoning_tags =
             crate::reasoning::TAGS.into_iter().find(|tags| tags.iter().any(|tag| source.contains(tag)));
         let has_switch = source.contains(THINKING);
-        let compiled = in_time(move || environment.add_template_owned(NAME, source).map(|()| Arc::new(environment)));
+        let runner = Runner::default();
+        let compiled =
+            runner.in_time(move || environment.add_template_owned(NAME, source).map(|()| Arc::new(environment)));
         Ok(Self {
             environment: compiled.ok_or_else(out_of_time)?.map_err(explain)?,
-            is_stuck: false.into(),
+            runner,
             call_syntax: OnceLock::new(),
             reasoning_tags,
             has_switch,
@@ -117,9 +130,7 @@ impl ChatTemplate {
         thinking.into_iter().for_each(|is_on| variables[THINKING] = is_on.into());
         let environment = Arc::clone(&self.environment);
         let render = move || environment.get_template(NAME)?.render(Serde(variables));
-        let rendered = if self.is_stuck.load(Relaxed) { None } else { in_time(render) };
-        self.is_stuck.fetch_or(rendered.is_none(), Relaxed);
-        let text = rendered.ok_or_else(out_of_time)?.map_err(explain)?;
+        let text = self.runner.in_time(render).ok_or_else(out_of_time)?.map_err(explain)?;
         let limit = messages.iter().chain(tools).map(|part| 2 * part.to_string().len() + TURN_BYTES).sum::<usize>()
             + MOST_ADDED;
         if text.len() > limit {

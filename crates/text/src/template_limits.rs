@@ -1,8 +1,9 @@
 //! The limits that the template engine's fuel does not give: on nesting, which would overflow the stack, and on time.
 
-use std::sync::mpsc;
-use std::thread;
+use std::sync::mpsc::{self, Sender};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
+use std::{io, process, thread};
 
 use minijinja::machinery::{Token, tokenize};
 use minijinja::syntax::SyntaxConfig;
@@ -74,13 +75,62 @@ pub fn check_nesting(state: &mut State, value: Value, is_field: bool) -> Result<
     Ok(value)
 }
 
-/// Runs `work` on a large stack, and stops waiting for it at the deadline.
-pub fn in_time<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
-) -> Option<Result<T, Error>> {
-    let (sender, receiver) = mpsc::channel();
-    match thread::Builder::new().stack_size(STACK_BYTES).spawn(move || sender.send(work())) {
-        Ok(_) => receiver.recv_timeout(DEADLINE).ok(),
-        Err(error) => Some(Err(invalid(format!("cannot start a thread: {error}")))),
+/// Runs a template's work on threads with large stacks, and stops waiting for it at the deadline.
+#[derive(Default)]
+pub struct Runner {
+    /// Each with the process that it is a thread of, since a fork copies none.
+    idle: Mutex<Vec<(u32, Sender<Job>)>>,
+    /// Alive while work that ran out of time goes on. Its thread cannot be stopped, so no more is started meanwhile.
+    overdue: Mutex<Weak<()>>,
+}
+
+type Job = Box<dyn FnOnce() + Send>;
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Runner {
+    /// None if the time ran out.
+    pub fn in_time<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+    ) -> Option<Result<T, Error>> {
+        if lock(&self.overdue).strong_count() > 0 {
+            return None;
+        }
+        let idle = lock(&self.idle).pop().filter(|(process, _)| *process == process::id());
+        let worker = match idle.map_or_else(start_worker, |(_, worker)| Ok(worker)) {
+            Ok(worker) => worker,
+            Err(error) => return Some(Err(invalid(format!("cannot start a thread: {error}")))),
+        };
+        let ((sender, receiver), running) = (mpsc::channel(), Arc::new(()));
+        let watch = Arc::downgrade(&running);
+        worker.send(Box::new(move || drop((sender.send(work()), running)))).ok()?;
+        let outcome = receiver.recv_timeout(DEADLINE).inspect_err(|_| *lock(&self.overdue) = watch).ok()?;
+        lock(&self.idle).push((process::id(), worker));
+        Some(outcome)
+    }
+}
+
+fn start_worker() -> io::Result<Sender<Job>> {
+    let (worker, jobs) = mpsc::channel::<Job>();
+    thread::Builder::new().stack_size(STACK_BYTES).spawn(|| jobs.into_iter().for_each(|job| job())).map(|_| worker)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn late_work_holds_up_more_only_until_it_ends() {
+        let (runner, (release, stall)) = (Runner::default(), mpsc::channel::<()>());
+        assert!(runner.in_time(move || Ok(stall.recv())).is_none());
+        assert!(runner.in_time(|| Ok(())).is_none());
+        drop(release);
+        assert!((0..1000).any(|_| {
+            thread::sleep(Duration::from_millis(10));
+            runner.in_time(|| Ok(())).is_some()
+        }));
     }
 }

@@ -8,6 +8,7 @@ use aho_corasick::AhoCorasick;
 use serde_json::Value;
 use tokenizers::{Decoder, Model};
 
+use crate::bulk::{BYTES_PER_ENTRY, Bulk};
 use crate::contain::contain;
 use crate::grammar::Grammars;
 use crate::{Error, Form, Grammar, Passage};
@@ -27,6 +28,8 @@ pub struct Tokenizer {
     spelling: Spelling,
     /// Made when a reply first needs one.
     grammars: OnceLock<Result<Grammars, Error>>,
+    /// Made for the first large job.
+    bulk: OnceLock<Option<Bulk>>,
 }
 
 /// How tokens spell bytes that are not whole characters.
@@ -71,7 +74,8 @@ impl Tokenizer {
         let vocabulary = added.keys().copied().chain(last).max().map_or(0, |last| last as usize + 1);
         let special = added.iter().filter(|(_, token)| token.special).map(|(&id, _)| id).collect();
         let call_tokens = CALL_TOKENS.map(|token| inner.token_to_id(token));
-        Ok(Self { inner, vocabulary, special, call_tokens, controls, spelling, grammars: OnceLock::new() })
+        let (grammars, bulk) = Default::default();
+        Ok(Self { inner, vocabulary, special, call_tokens, controls, spelling, grammars, bulk })
     }
 
     /// One more than the largest id.
@@ -96,12 +100,17 @@ impl Tokenizer {
 
     /// The ids of a raw prompt, with whatever the tokenizer adds to one, such as a start token.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>, Error> {
-        self.encode_ids(text, true)
+        self.encode_ids(text, true, text.len())
     }
 
     /// The ids of `text` alone, with nothing added.
     pub fn encode_bare(&self, text: &str) -> Result<Vec<u32>, Error> {
-        self.encode_ids(text, false)
+        self.encode_part(text, text.len())
+    }
+
+    /// The same, for one of many texts that have `all_bytes` together.
+    pub fn encode_part(&self, text: &str, all_bytes: usize) -> Result<Vec<u32>, Error> {
+        self.encode_ids(text, false, all_bytes)
     }
 
     /// What the tokenizer puts before a text.
@@ -110,10 +119,13 @@ impl Tokenizer {
         Ok(empty.into_iter().zip(letter).take_while(|(a, b)| a == b).map(|(id, _)| id).collect())
     }
 
-    fn encode_ids(&self, text: &str, with_added: bool) -> Result<Vec<u32>, Error> {
-        let encoding =
-            contain(|| self.inner.encode_fast(text, with_added).map_err(|error| Error::Encode(error.to_string())))?;
-        Ok(encoding.get_ids().to_vec())
+    fn encode_ids(&self, text: &str, with_added: bool, all_bytes: usize) -> Result<Vec<u32>, Error> {
+        let is_large = all_bytes >= BYTES_PER_ENTRY * self.vocabulary;
+        let encode = || match is_large.then(|| self.bulk.get_or_init(|| Bulk::of(&self.inner))) {
+            Some(Some(bulk)) => bulk.encode(text, with_added),
+            _ => Ok(self.inner.encode_fast(text, with_added)?.get_ids().to_vec()),
+        };
+        contain(|| encode().map_err(|error| Error::Encode(error.to_string())))
     }
 
     /// As [`encode`](Self::encode), with each token's place in the caller's own text. What the tokenizer adds is spelled
@@ -159,8 +171,13 @@ impl Tokenizer {
 
     /// The text of `ids`, special tokens included. Bytes that are not UTF-8 become U+FFFD, and their neighbours stay.
     pub fn decode(&self, ids: &[u32]) -> Result<String, Error> {
-        let pieces = ids.iter().enumerate().map(|(index, &id)| self.token_bytes(id, index == 0));
-        Ok(String::from_utf8_lossy(&pieces.collect::<Result<Vec<_>, _>>()?.concat()).into_owned())
+        let Some((&first, rest)) = ids.split_first() else { return Ok(String::new()) };
+        contain(|| {
+            let (mut bytes, mut spelled) = (self.spell(first, true), ahash::AHashMap::new());
+            rest.iter()
+                .for_each(|&id| bytes.extend_from_slice(spelled.entry(id).or_insert_with(|| self.spell(id, false))));
+            Ok(String::from_utf8_lossy(&bytes).into_owned())
+        })
     }
 
     /// The bytes that a token adds to a text; none for an unknown id. Some tokenizers drop a space from the `first`.

@@ -3,7 +3,7 @@
 //! The query heads that share a KV head are rows of the same tiles, so they share each read of it.
 
 use monojog_ops::step::Sequence;
-use monojog_ops::{Attend, Chunk, FloatFormat, Heads, Mask, Page};
+use monojog_ops::{Attend, FloatFormat, Heads};
 
 use super::bias::Biases;
 use super::forward::forward;
@@ -69,16 +69,6 @@ impl PagedAttention<'_> {
         Kernel { key_size: size, value_size: size, activations, scale, softcap, dropout: None }
     }
 
-    /// The pages that the queries of `chunk` attend to, and the tokens in them.
-    #[inline(always)]
-    pub fn seen<'c>(&self, chunk: &Chunk<'c>) -> (&'c [Page], usize) {
-        if self.attend.mask == Mask::Cross {
-            (chunk.source.pages, chunk.source.tokens)
-        } else {
-            (chunk.pages, chunk.end())
-        }
-    }
-
     /// For each sequence, the position and the head within its group of each query, by position.
     fn places(&self) -> Vec<Vec<[usize; 2]>> {
         let members = |position: usize| (0..self.attend.heads.group()).map(move |member| [position, member]);
@@ -126,7 +116,8 @@ impl PagedAttention<'_> {
                     kv_head: head / self.attend.heads.group(),
                     places: &places,
                 };
-                let keys_of = |position: usize| self.attend.mask.keys(position, self.seen(&sequence.chunk).1).end;
+                let keys_of =
+                    |position: usize| self.attend.mask.keys(position, sequence.chunk.seen(self.attend.mask).1).end;
                 let keys = keys_of(positions[positions.len() - 1]);
                 let mut weights = vec![0.0; positions.len() * keys];
                 let start = weights.as_mut_ptr();

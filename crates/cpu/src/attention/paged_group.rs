@@ -48,7 +48,7 @@ impl PagedGroup<'_> {
 
     fn heads(&self, block: usize) -> BlockHeads {
         let (PagedAttention { cache, layer, .. }, (pages, all)) =
-            (self.attention, self.attention.seen(&self.sequence.chunk));
+            (self.attention, self.sequence.chunk.seen(self.attention.attend.mask));
         std::array::from_fn(|index| {
             let tokens = all.saturating_sub(block * BLOCK_KEYS + index * PAGE_TOKENS).min(PAGE_TOKENS);
             let id = (tokens > 0).then(|| pages[block * BLOCK_PAGES + index]);
@@ -177,7 +177,7 @@ impl Group for PagedGroup<'_> {
     }
 
     fn most_keys(&self) -> usize {
-        self.attention.seen(&self.sequence.chunk).1
+        self.sequence.chunk.seen(self.attention.attend.mask).1
     }
 
     fn packing_lines(&self) -> usize {

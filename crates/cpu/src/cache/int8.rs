@@ -14,9 +14,10 @@ use monojog_ops::{FloatFormat, PAGE_TOKENS};
 use super::Head;
 use crate::pack::Panels;
 
+use crate::quant::Input;
 use crate::quant::SMALLEST;
 use crate::recode::{largest_magnitude, unsigned_bytes};
-use crate::rotation::{SHORT_VECTORS, padded_lines, rotate_row};
+use crate::rotation::{SHORT_VECTORS, rotate_row};
 use crate::rows::{Rows, vectors};
 use crate::simd::{LANES, Line, Simd};
 
@@ -36,7 +37,7 @@ impl ByteLayout {
     /// The lines in each panel of keys.
     #[inline(always)]
     pub fn key_words(&self) -> usize {
-        padded_lines(self.size) * LANES / 4
+        Input::Rotated.buffer(self.size).1
     }
 
     #[inline(always)]

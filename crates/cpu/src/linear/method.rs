@@ -5,7 +5,8 @@ use monojog_ops::{Coding, FloatFormat};
 use crate::pack::{Panels, line_depth};
 use crate::simd::{ByteDot, Line, Simd};
 use crate::tile::{
-    Bytes, CODED_ROWS, Grouping, Product, multiply, multiply_bytes, multiply_codes, multiply_widened, tile_panels,
+    Bytes, CODED_ROWS, Grouping, Product, interleaves, multiply, multiply_bytes, multiply_codes, multiply_widened,
+    tile_panels,
 };
 use crate::weights::Matrix;
 use crate::widen::{widen_codes, widen_floats};
@@ -34,9 +35,7 @@ impl Method {
     pub fn choose<S: Simd>(matrix: &Matrix<'_>, input: FloatFormat, rows: usize) -> Self {
         match matrix.coding {
             // Where panels lie one after another, a panel at a time reads them as one stream.
-            Some(Coding::Rotated8) if rows <= CODED_ROWS && tile_panels::<S>(S::TILE_ROWS) == 1 => {
-                Self::Codes(Coding::Rotated8)
-            }
+            Some(Coding::Rotated8) if rows <= CODED_ROWS && !interleaves::<S>() => Self::Codes(Coding::Rotated8),
             Some(Coding::Rotated8) if rows < ROWS_TO_WIDEN || matches!(S::BYTE_DOT, ByteDot::Mixed) => Self::Bytes,
             Some(coding) if rows < ROWS_TO_WIDEN => Self::Codes(coding),
             Some(coding) => Self::WidenedCodes(coding),

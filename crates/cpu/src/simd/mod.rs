@@ -276,22 +276,18 @@ pub trait Simd: Copy + Send + Sync + 'static {
         self.fold_neighbours::<LARGEST>(self.fold_neighbours::<LARGEST>(a, b), self.fold_neighbours::<LARGEST>(c, d))
     }
 
-    /// Lane `i` is the sum of the lanes of row `i`, or the `LARGEST`. It costs less than six reductions of their own.
+    /// Lanes `i` and `i + 8` are the sum of the lanes of vector `i`, or the `LARGEST`. It costs less than a reduction for each.
     #[inline(always)]
-    fn fold_rows<const LARGEST: bool>(self, rows: &[Line; 6]) -> Self::Vector {
-        let first = self.fold_fours::<LARGEST>([
-            self.read(&rows[0]),
-            self.read(&rows[1]),
-            self.read(&rows[2]),
-            self.read(&rows[3]),
-        ]);
-        let second = self.fold_fours::<LARGEST>([
-            self.read(&rows[4]),
-            self.read(&rows[5]),
-            self.read(&rows[4]),
-            self.read(&rows[5]),
-        ]);
+    fn fold_eight<const LARGEST: bool>(self, [a, b, c, d, e, f, g, h]: [Self::Vector; 8]) -> Self::Vector {
+        let (first, second) = (self.fold_fours::<LARGEST>([a, b, c, d]), self.fold_fours::<LARGEST>([e, f, g, h]));
         self.fold_fours::<LARGEST>([first, second, first, second])
+    }
+
+    /// The same for six rows.
+    #[inline(always)]
+    fn fold_rows<const LARGEST: bool>(self, [a, b, c, d, e, f]: &[Line; 6]) -> Self::Vector {
+        let (e, f) = (self.read(e), self.read(f));
+        self.fold_eight::<LARGEST>([self.read(a), self.read(b), self.read(c), self.read(d), e, f, e, f])
     }
 
     /// The first `count` lanes of `vector`, and `rest` in the others.

@@ -8,7 +8,7 @@ use monojog_ops::Coding;
 use monojog_ops::coding::{ByCoding, Layout, RUN, RUN_WORDS};
 use monojog_ops::quant::GROUP;
 
-use super::{Product, TILE_PANELS, Tile, for_each_width, tile_panels};
+use super::{Product, TILE_PANELS, Tile, for_each_width, interleaves};
 use crate::pack::Panels;
 use crate::rows::{BLOCK_WORDS, ROW_LINES};
 use crate::simd::{ByteDot, LANES, Line, Simd};
@@ -168,7 +168,7 @@ pub unsafe fn multiply_codes<S: Simd>(simd: S, product: &mut Product, coding: Co
                 };
             }
             let [rows, panels] = self.0;
-            let kernels: [Kernel<S>; CODED_ROWS] = if const { tile_panels::<S>(S::TILE_ROWS) == TILE_PANELS } {
+            let kernels: [Kernel<S>; CODED_ROWS] = if const { interleaves::<S>() } {
                 if panels > 1 { by_rows!(TILE_PANELS) } else { by_rows!(1) }
             } else {
                 by_rows!(1)
@@ -210,7 +210,7 @@ unsafe fn kernel<S: Simd, const CODING: usize, const RIGHT: u8, const ROWS: usiz
                 tile.left_stride = HALVES_LINES * LANES;
             }
             let runs = product.lines / RUN_WORDS;
-            if const { tile_panels::<S>(S::TILE_ROWS) == TILE_PANELS } {
+            if const { interleaves::<S>() } {
                 // Such a level interleaves every operand of bytes, and the compiler gains by knowing it.
                 (tile.right.panel_stride, tile.right.line_stride) = (1, TILE_PANELS);
             } else if RIGHT != BYTES {

@@ -2,7 +2,7 @@
 
 use monojog_ops::FloatFormat;
 
-use super::{Product, STRIDE, TILE_PANELS, Tile, for_each_width, tile_panels};
+use super::{Product, STRIDE, Tile, for_each_width, interleaves};
 use crate::pack::{line_depth, unpack};
 use crate::simd::Simd;
 use crate::weights::block_panels;
@@ -86,7 +86,7 @@ unsafe fn strided_kernel<S: Simd, const KIND: u8, const ROWS: usize, const PANEL
             // width of the output makes one, so the order of a sum still does not depend on the rows.
             // SAFETY: the caller of `multiply_strided` vouches for every line and word.
             unsafe {
-                if const { PANELS == 1 && tile_panels::<S>(S::TILE_ROWS) == TILE_PANELS } {
+                if const { PANELS == 1 && interleaves::<S>() } {
                     tile.add_lines::<KIND, 2>(product)
                 } else {
                     tile.add_lines::<KIND, 1>(product)

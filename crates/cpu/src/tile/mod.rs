@@ -34,6 +34,12 @@ pub const fn tile_panels<S: Simd>(rows: usize) -> usize {
     }
 }
 
+/// Whether a level's tiles are as wide as a strip, so that it stores the panels of one line side by side.
+pub const fn interleaves<S: Simd>() -> bool {
+    const { assert!(S::TILE_ROWS <= 6, "there are kernels for up to six rows") };
+    tile_panels::<S>(S::TILE_ROWS) == TILE_PANELS
+}
+
 /// `rows` cut into the fewest tiles, of nearly equal height.
 #[inline(always)]
 pub fn row_tiles<S: Simd>(rows: Range<usize>) -> impl ExactSizeIterator<Item = Range<usize>> {

@@ -43,8 +43,7 @@ fn slots(batch: &Batch<'_>, pool: Option<usize>) -> Vec<usize> {
 fn span(mask: Mask, (sequence, before): (&Sequence<'_>, usize), rows: Vec<usize>) -> Span {
     let chunk = &sequence.chunk;
     let Some(pool) = pool_of(mask) else { return Span::unpaged(rows, before, chunk.end()) };
-    let (pages, keys) =
-        if mask == Mask::Cross { (chunk.source.pages, chunk.source.tokens) } else { (chunk.pages, chunk.end()) };
+    let (pages, keys) = chunk.seen(mask);
     Span { rows, pages: pages[..keys.div_ceil(PAGE_TOKENS)].iter().map(|&page| first_slot(page, pool)).collect(), keys }
 }
 

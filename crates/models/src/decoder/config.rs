@@ -139,16 +139,11 @@ pub fn from_gguf(header: &gguf::Header<'_>) -> Result<Value, Error> {
     };
     let layers = header.required("block_count", Config::layers)?;
     // Either whether each layer slides, or the period of those that do not.
-    let sliding: Option<Vec<bool>> = header
-        .optional("attention.sliding_window_pattern", |config, key| Ok(config.get(key).cloned()))?
-        .map(|pattern| {
-            let slides = |layer: usize| {
-                pattern[layer]
-                    .as_bool()
-                    .unwrap_or_else(|| !(layer as u64 + 1).is_multiple_of(pattern.as_u64().unwrap_or(1)))
-            };
-            (0..layers).map(slides).collect()
-        });
+    let pattern = |config: &Config, key: &str| match config.get(key).and_then(Value::as_u64) {
+        Some(period) => Ok(Some((1..=layers as u64).map(|layer| !layer.is_multiple_of(period)).collect())),
+        None => config.list(key, "true or false", Value::as_bool),
+    };
+    let sliding: Option<Vec<bool>> = pattern(header.metadata, &header.key("attention.sliding_window_pattern")?)?;
     Ok(json!({
         "intermediate_size": header.required("feed_forward_length", Config::size)?,
         "num_key_value_heads": header.optional("attention.head_count_kv", Config::heads)?.or(header.optional("attention.head_count", Config::heads)?),

@@ -63,7 +63,7 @@ impl Decoder {
             layer.rope.as_ref().map_or(rows, |rope| net.rotate(rows, rope))
         });
         let mask = match layer.mask {
-            Mask::Window(size) if self.is_bidirectional => Mask::Around(size / 2),
+            Mask::Window(size) if self.is_bidirectional => Mask::Around(size),
             _ if self.is_bidirectional => Mask::Full,
             Mask::Window(size) if size >= self.shape.context => Mask::Causal,
             mask => mask,

@@ -41,8 +41,12 @@ fn decoder(config: &Config) -> Result<Decoder, Error> {
     let by_kind = config.nested("rope_parameters")?;
     let of_kind = |kind| by_kind.as_ref().and_then(|all| all.get(kind)).cloned().unwrap_or_default();
     let period = config.layers("sliding_window_pattern")?.unwrap_or(6);
+    // Where a config has both, the old key changes what the new one gives the layers without a window.
+    let full = [of_kind("full_attention"), config.get("rope_scaling").cloned().unwrap_or_default()];
+    let full: Value =
+        full.iter().filter_map(Value::as_object).flatten().map(|(key, value)| (key.clone(), value.clone())).collect();
     let mut decoder =
-        gemma2::decoder(&config.with([("rope_parameters", of_kind("full_attention"))]), &DEFAULTS, period)?;
+        gemma2::decoder(&config.with([("rope_parameters", full), ("rope_scaling", Value::Null)]), &DEFAULTS, period)?;
     let theta = config.positive("rope_local_base_freq")?.unwrap_or(1e4);
     let local = config.with([
         ("rope_parameters", of_kind("sliding_attention")),
@@ -50,8 +54,12 @@ fn decoder(config: &Config) -> Result<Decoder, Error> {
         ("rope_theta", json!(theta)),
     ]);
     let local = rope::read(&local, decoder.shape, rope::USUAL)?;
-    for layer in decoder.layers.iter_mut().filter(|layer| matches!(layer.mask, Mask::Window(_))) {
-        layer.rope = Some(local.clone());
+    // Under that flag, a window's size counts both of its sides.
+    let sides = if config.flag("use_bidirectional_attention")? == Some(true) { 2 } else { 1 };
+    for layer in &mut decoder.layers {
+        if let Mask::Window(size) = layer.mask {
+            (layer.rope, layer.mask) = (Some(local.clone()), Mask::Window(size / sides));
+        }
     }
     Ok(Decoder { norms_heads: true, logit_cap: config.positive("final_logit_softcapping")?, ..decoder })
 }

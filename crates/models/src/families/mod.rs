@@ -31,7 +31,7 @@ type Reader = fn(&Config) -> Result<Box<dyn Family>, Error>;
 type GgufReader = fn(&Header<'_>) -> Result<Value, Error>;
 
 /// By `model_type`.
-pub const FAMILIES: [(&str, Reader); 20] = [
+pub const FAMILIES: &[(&str, Reader)] = &[
     ("bart", bart::read),
     ("bert", bert::read),
     ("distilbert", distilbert::read),
@@ -55,14 +55,14 @@ pub const FAMILIES: [(&str, Reader); 20] = [
 ];
 
 /// By llama.cpp's name, with the `model_type` that it stands for.
-pub const GGUF_FAMILIES: [(&str, &str, GgufReader); 11] = [
+pub const GGUF_FAMILIES: &[(&str, &str, GgufReader)] = &[
     ("gemma", "gemma", decoder::from_gguf),
     ("gemma2", "gemma2", gemma2::from_gguf),
     ("gemma3", "gemma3_text", gemma3::from_gguf),
     ("gpt2", "gpt2", gpt2::from_gguf),
     ("gptneox", "gpt_neox", gpt_neox::from_gguf),
     ("llama", "llama", llama::from_gguf),
-    ("phi3", "phi3", decoder::from_gguf),
+    ("phi3", "phi3", phi3::from_gguf),
     ("qwen2", "qwen2", decoder::from_gguf),
     ("qwen3", "qwen3", decoder::from_gguf),
     ("qwen3moe", "qwen3_moe", qwen3_moe::from_gguf),

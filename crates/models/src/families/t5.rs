@@ -44,10 +44,13 @@ pub fn read(config: &Config) -> Result<Box<dyn Family>, Error> {
         shape,
         encoder_layers,
         norm_epsilon: config.positive("layer_norm_epsilon")?.unwrap_or(1e-6),
-        activation: config
-            .with([("feed_forward_proj", name.into())])
-            .required("feed_forward_proj", Config::activation)?,
-        is_gated: kind.starts_with("gated-"),
+        activation: match config.activation("dense_act_fn")? {
+            Some(activation) => activation,
+            None => {
+                config.with([("feed_forward_proj", name.into())]).required("feed_forward_proj", Config::activation)?
+            }
+        },
+        is_gated: config.flag("is_gated_act")?.unwrap_or(kind.starts_with("gated-")),
         buckets,
         max_distance,
         scales_output: config.flag("scale_decoder_outputs")?.or(config.flag("tie_word_embeddings")?).unwrap_or(true),

@@ -43,8 +43,19 @@ pub struct BatchProgress {
     pub resumed: usize,
     /// Those of them that are errors.
     pub failed: usize,
+    /// Those of them whose prompts were cut, or could not be spelled.
+    pub warned: usize,
     /// Generated in this run.
     pub completion_tokens: usize,
+}
+
+impl BatchProgress {
+    /// Counts a line of the results.
+    fn add(&mut self, result: &serde_json::Value) {
+        self.done += 1;
+        self.failed += usize::from(row::is_failure(result));
+        self.warned += usize::from(!result["warnings"].is_null());
+    }
 }
 
 /// Gives each row of any kind of file to `sink`. A line of plain text is a prompt.
@@ -67,6 +78,9 @@ impl Model {
         mut on_progress: impl FnMut(BatchProgress) -> ControlFlow<()>,
     ) -> Result<BatchProgress, Error> {
         options.generate.check()?;
+        Error::unless(options.generate.logprobs.is_none() && !options.generate.prompt_logprobs, || {
+            "log-probabilities are asked for in each row, in OpenAI's batch format".into()
+        })?;
         self.check_kind("generate", &[Kind::Decoder, Kind::EncoderDecoder])?;
         Error::unless(options.system.is_none() || (!options.raw && self.has_chat_template()), || {
             "a system message needs a chat template".into()

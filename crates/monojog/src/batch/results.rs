@@ -8,7 +8,7 @@ use monojog_checkpoint::write_file;
 use serde::{Deserialize, Serialize};
 
 use super::BatchProgress;
-use super::row::{Outcome, is_failure, line_of};
+use super::row::{Outcome, line_of};
 use crate::{Error, rows};
 
 const FORMAT_VERSION: u32 = 1;
@@ -79,8 +79,8 @@ impl Results {
             };
             let result = serde_json::from_slice(&line).ok().filter(|_| progress.done < rows).ok_or_else(damaged)?;
             resumed.push(line_of(&result));
-            (progress.done, progress.failed, whole) =
-                (progress.done + 1, progress.failed + usize::from(is_failure(&result)), whole + line.len());
+            progress.add(&result);
+            whole += line.len();
         }
         file.set_len(whole as u64).and_then(|()| file.seek(SeekFrom::End(0))).map_err(&io)?;
         Ok(Self {
@@ -106,8 +106,7 @@ impl Results {
     }
 
     pub fn append(&mut self, Outcome { line, completion_tokens }: Outcome) -> io::Result<()> {
-        self.progress.done += 1;
-        self.progress.failed += usize::from(is_failure(&line));
+        self.progress.add(&line);
         self.progress.completion_tokens += completion_tokens;
         writeln!(self.waiting, "{line}")
     }

@@ -102,6 +102,9 @@ impl Job {
         if !self.is_request && !reply.tool_calls.is_empty() {
             rest["tool_calls"] = json!(reply.tool_calls);
         }
+        if !reply.warnings.is_empty() {
+            rest["warnings"] = json!(reply.warnings);
+        }
         self.end(rest, completion_tokens);
     }
 

@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::ops::ControlFlow;
-use std::thread;
 
 use monojog_ops::{Index, Op, Stage};
 use monojog_text::{Input, Limit};
@@ -10,6 +9,7 @@ use monojog_text::{Input, Limit};
 use super::Pipeline;
 use crate::infer::{self, Event, MOST_SEQUENCES, Task, Ticket};
 use crate::model::check_ids;
+use crate::parallel::map_in_order;
 use crate::{Error, Kind, Model, Prompt};
 
 /// Fewer texts than this are tokenised sooner than a thread starts.
@@ -70,20 +70,9 @@ impl Model {
             }
             check_ids(&input.ids, self.info.vocabulary).map(|()| input)
         };
-        let read_share = |first: usize, count: usize| {
-            let indexed = |index| read(index).map_err(|cause| Error::InInput { index, cause: cause.into() });
-            (first..texts.len().min(first + count)).map(indexed).collect::<Result<Vec<_>, _>>()
-        };
-        let share = texts.len().div_ceil(self.info.threads).max(TEXTS_PER_THREAD);
-        let inputs = thread::scope(|scope| {
-            let spawn = |first| thread::Builder::new().spawn_scoped(scope, move || read_share(first, share));
-            let others = (share..texts.len()).step_by(share).map(spawn).collect::<Result<Vec<_>, _>>()?;
-            let mut inputs = read_share(0, share)?;
-            for other in others {
-                inputs.extend(other.join().unwrap_or_else(|payload| std::panic::resume_unwind(payload))?);
-            }
-            Ok::<_, Error>(inputs)
-        })?;
+        let indexed = |index| read(index).map_err(|cause| Error::InInput { index, cause: cause.into() });
+        let inputs = map_in_order(texts.len(), [self.info.threads, TEXTS_PER_THREAD], indexed)?;
+        let inputs = inputs.into_iter().collect::<Result<Vec<_>, _>>()?;
         let tokens = inputs.iter().map(|input| input.ids.len()).sum();
         Ok(Read { warnings: self.losses(texts, &inputs, limit), tokens, inputs })
     }

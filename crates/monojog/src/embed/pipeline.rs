@@ -5,7 +5,6 @@ use std::borrow::Cow;
 use monojog_checkpoint::Tensors;
 use monojog_models::gguf::POOLING_KEY;
 use monojog_models::{Config, Shape};
-use monojog_ops::WeightFormat;
 use monojog_text::Limit;
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -209,15 +208,9 @@ impl Pipeline {
         }
         let (file, outputs) = (format!("{folder}/model.safetensors"), config.required("out_features", Config::size)?);
         let tensors = Tensors::in_file(&files.repository()?.require(&file)?)?;
-        let numbers = |name: &str, shape: &[usize]| match tensors
-            .get(name)
-            .filter(|tensor| tensor.shape == shape)
-            .map(|tensor| (tensor.format(), tensor.bytes()))
-        {
-            Some((Ok(WeightFormat::Float(format)), bytes)) => {
-                Ok(bytes.chunks_exact(format.size()).map(|bytes| format.decode(bytes)).collect())
-            }
-            _ => Err(Error::Invalid(format!("{file} must have {name}, of the shape {shape:?}"))),
+        let numbers = |name: &str, shape: &[usize]| {
+            let found = tensors.get(name).filter(|tensor| tensor.shape == shape).and_then(|tensor| tensor.numbers());
+            found.ok_or_else(|| Error::Invalid(format!("{file} must have {name}, of the shape {shape:?}")))
         };
         let matrix = numbers("linear.weight", &[outputs, self.width])?;
         let bias =

@@ -42,7 +42,7 @@ struct Hypothesis {
 
 pub struct Search {
     generation: Generation,
-    beams: Beams,
+    pub beams: Beams,
     /// By sequence.
     running: Vec<Hypothesis>,
     /// The best first.

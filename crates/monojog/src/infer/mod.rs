@@ -19,7 +19,9 @@ pub(crate) use disk::DiskCache;
 use drafter::Drafter;
 use generation::Generation;
 pub(crate) use pages::{Pages, Window};
-pub use request::{FinishReason, GenerateOptions, Logprobs, Piece, Prompt, Reply, ToolCallPiece, ToolChoice};
+pub use request::{
+    FinishReason, GenerateOptions, Logprobs, OwnedPrompt, Piece, Prompt, Reply, ToolCallPiece, ToolChoice,
+};
 pub(crate) use rules::Rules;
 pub(crate) use sampler::{Sampler, Sampling, likeliest};
 pub(crate) use scheduler::{MOST_SEQUENCES, Scheduler};

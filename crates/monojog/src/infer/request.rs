@@ -21,6 +21,26 @@ pub enum Prompt<'a> {
     Chat(&'a [Message]),
 }
 
+/// A [`Prompt`] that holds its own data.
+#[derive(Clone, Debug)]
+#[allow(missing_docs, reason = "the variants are those of `Prompt`")]
+pub enum OwnedPrompt {
+    Text(String),
+    Tokens(Vec<u32>),
+    Chat(Vec<Message>),
+}
+
+impl OwnedPrompt {
+    /// As requests take it.
+    pub fn borrow(&self) -> Prompt<'_> {
+        match self {
+            Self::Text(text) => Prompt::Text(text),
+            Self::Tokens(ids) => Prompt::Tokens(ids),
+            Self::Chat(messages) => Prompt::Chat(messages),
+        }
+    }
+}
+
 macro_rules! prompt_from {
     ($($source:ty => $variant:ident),*) => {$(
         impl<'a> From<&'a $source> for Prompt<'a> {

@@ -12,6 +12,11 @@ pub struct Rules {
     pub first: Vec<u32>,
     /// The tokens that a reply which has run out of room ends with.
     pub last: Vec<u32>,
+    /// Tokens that are never chosen, and those that no reply starts with.
+    pub never: Vec<u32>,
+    pub not_first: Vec<u32>,
+    /// Runs of tokens that are never completed.
+    pub bad_words: Vec<Vec<u32>>,
 }
 
 impl Rules {
@@ -25,6 +30,11 @@ impl Rules {
             let repeats = history.windows(self.no_repeat_ngram_size).filter(|run| run.starts_with(recent));
             repeats.for_each(|run| set(scores, run[recent.len()], f32::NEG_INFINITY));
         }
+        for (&last, start) in self.bad_words.iter().filter_map(|word| word.split_last()) {
+            if history.ends_with(start) && !(start.is_empty() && end_tokens.contains(&last)) {
+                set(scores, last, f32::NEG_INFINITY);
+            }
+        }
         if history.len() < self.min_length || generated < self.min_new_tokens {
             end_tokens.iter().for_each(|&token| set(scores, token, f32::NEG_INFINITY));
         }
@@ -34,5 +44,10 @@ impl Rules {
                 forced.iter().for_each(|&token| set(scores, token, 0.0));
             }
         }
+        let is_first = generated == usize::from(history.len() - generated == 1 && !self.first.is_empty());
+        self.never
+            .iter()
+            .chain(self.not_first.iter().filter(|_| is_first))
+            .for_each(|&token| set(scores, token, f32::NEG_INFINITY));
     }
 }

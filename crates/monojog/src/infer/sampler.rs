@@ -301,6 +301,16 @@ mod tests {
     }
 
     #[test]
+    fn temperature_comes_before_top_p_and_top_p_before_min_p() {
+        let cool = Sampling { temperature: 0.5, ..Sampling::NEUTRAL };
+        // Squared, the best two hold 88%, and the third weighs 0.14 of the best.
+        assert_draws(Sampling { top_p: 0.8, ..cool }, [0.0, 0.16, 0.0, 0.09, 0.0]);
+        assert_draws(Sampling { min_p: 0.2, ..cool }, [0.0, 0.16, 0.0, 0.09, 0.0]);
+        // Of the three that pass min-p, the best two would already hold 82%.
+        assert_draws(Sampling { top_p: 0.75, min_p: 0.3, ..Sampling::NEUTRAL }, [0.0, 0.4, 0.0, 0.3, 0.15]);
+    }
+
+    #[test]
     fn extreme_settings_tend_to_the_likeliest_token() {
         let (neutral, likeliest) = (Sampling::NEUTRAL, [0.0, 1.0, 0.0, 0.0, 0.0]);
         for tiny in [0.0, 1e-4, 1e-40] {

@@ -34,6 +34,8 @@ pub struct Scheduler {
     /// Oldest first.
     active: Vec<Sequence>,
     queued: VecDeque<Sequence>,
+    /// Cancelled requests are swept out of the queue when it has grown to twice this.
+    swept: usize,
     /// Requests arrive here, so that none waits for a step to end.
     inbox: Receiver<Sequence>,
     disk: Option<DiskCache>,
@@ -55,9 +57,23 @@ impl Scheduler {
         plan: &Plan,
         [step_tokens, hands]: [usize; 2],
     ) -> Self {
-        let (active, queued, softmax, logits) = Default::default();
+        let (active, queued, swept, softmax, logits) = Default::default();
         let (width, longest_short) = (plan.output_width(), plan.longest_short().unwrap_or(usize::MAX));
-        Self { backend, pages, active, queued, inbox, disk, softmax, width, longest_short, step_tokens, hands, logits }
+        Self {
+            backend,
+            pages,
+            active,
+            queued,
+            swept,
+            inbox,
+            disk,
+            softmax,
+            width,
+            longest_short,
+            step_tokens,
+            hands,
+            logits,
+        }
     }
 
     /// Makes sure that the next requests neither reuse anything from finished ones nor pay for loading.
@@ -152,9 +168,20 @@ impl Scheduler {
             is_live
         });
         self.queued.extend(self.inbox.try_iter());
-        self.queued.retain(Sequence::is_live);
-        self.active
-            .extend(self.queued.drain(..self.queued.len().min(MOST_SEQUENCES.saturating_sub(self.active.len()))));
+        if self.queued.len() > 2 * self.swept {
+            self.queued.retain(Sequence::is_live);
+            self.swept = self.queued.len();
+        }
+        let mut places: usize = self.active.iter().map(Sequence::places).sum();
+        while places < MOST_SEQUENCES
+            && let Some(next) = self.queued.pop_front()
+        {
+            if next.is_live() {
+                places += next.places();
+                self.active.push(next);
+            }
+        }
+        self.swept = self.swept.min(self.queued.len());
     }
 
     /// The inputs that only an encoder reads next: whole, in order, and enough for each thread to have its own.

@@ -139,6 +139,15 @@ impl Sequence {
         self.source.table.root.wrapping_add(1 + Root::from(self.is_long))
     }
 
+    /// How many sequences it counts as. The first beam counts for all of its search.
+    pub fn places(&self) -> usize {
+        match &self.task {
+            Task::Search(search) => search.beams.count,
+            Task::Follow => 0,
+            _ => 1,
+        }
+    }
+
     pub fn holds_pages(&self) -> bool {
         !(self.table.is_empty() && self.source.table.is_empty())
     }

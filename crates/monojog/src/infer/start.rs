@@ -25,6 +25,9 @@ impl Model {
         options.check()?;
         self.check_kind("generate", &[Kind::Decoder, Kind::EncoderDecoder])?;
         Error::unless(is_chat || options.tools.is_empty(), || "tools need a conversation and a chat template".into())?;
+        Error::unless(is_chat || options.thinking.is_none(), || {
+            "thinking is a switch of the chat template, so it needs one and a conversation".into()
+        })?;
         if !options.stop.is_empty() {
             self.tokenizer()?;
         }
@@ -62,6 +65,7 @@ impl Model {
         // The rules could leave a grammar no token, or force an end that is to be ignored.
         let rules = if grammar.is_some() { Rules::default() } else { self.defaults.rules.clone() };
         let rules = if options.ignore_eos { Rules { last: Vec::new(), ..rules } } else { rules };
+        let stop = if options.stop.is_empty() { &self.defaults.stop } else { &options.stop };
         let before = if is_chat || !input.source.is_empty() { &[][..] } else { ids };
 
         let start = |index: usize| {
@@ -69,7 +73,7 @@ impl Model {
             let generation = Generation {
                 sampler: Sampler::new(self.level, sampling, seed, choices, options.logit_bias.clone()),
                 text: self.tokenizer.clone().map(|tokenizer| TextStream::new(tokenizer, before)).transpose()?,
-                stops: StopStrings::new(if options.schema.is_some() { Vec::new() } else { options.stop.clone() }),
+                stops: StopStrings::new(if options.schema.is_some() { Vec::new() } else { stop.clone() }),
                 end_tokens: end_tokens.clone(),
                 rules: rules.clone(),
                 generated: 0,

@@ -31,6 +31,8 @@ pub struct Inspection {
     pub selection: Selection,
     /// `[layer, head, query, key]`, unless only summaries were asked for. Masked keys have 0.
     pub attention: Option<Array<f32>>,
+    /// `[1, 1, query, key]`, in its place for a report of many heads.
+    mean: Option<Array<f32>>,
     /// `[layer, query, width]`: the residual stream after each layer, if asked for.
     pub hidden_states: Option<Array<f32>>,
     /// `[layer, head, query, rank]`: the keys with the most weight, or -1 where a query sees no more.

@@ -18,6 +18,8 @@ struct Kept {
     /// By query; NaN until it has been seen. One that was preempted is seen again.
     entropies: Vec<f32>,
     totals: Vec<u64>,
+    /// `[query, key]`, over all heads.
+    sums: Vec<u64>,
     /// `[value][query × width]`.
     values: Vec<Vec<f32>>,
     saw_nan: bool,
@@ -38,7 +40,7 @@ pub struct Recorder {
 
 impl Recorder {
     pub fn new(plan: &Plan, selection: &Selection, values: Vec<Value>) -> Self {
-        let Selection { operations: layers, heads, rows, keys, first_query, top_k, attention, .. } = selection;
+        let Selection { operations: layers, heads, rows, keys, first_query, top_k, attention, mean, .. } = selection;
         let (all_heads, keys) = (layers.len() * heads.len(), *keys);
         let queries = all_heads * rows.len();
         let kept = Kept {
@@ -47,6 +49,7 @@ impl Recorder {
             top_weights: vec![0.0; queries * top_k],
             entropies: vec![f32::NAN; queries],
             totals: vec![0; all_heads * keys],
+            sums: vec![0; if *mean { rows.len() * keys } else { 0 }],
             values: values.iter().map(|value| vec![0.0; rows.len() * plan.nodes()[value.0].width]).collect(),
             saw_nan: false,
         };
@@ -74,14 +77,19 @@ impl Recorder {
         let queries = self.rows.len();
         let shape = |rest: &[usize]| [&[self.layers.len(), self.heads.len()], rest].concat();
         let mean = |entropies: &[f32]| (entropies.iter().copied().map(f64::from).sum::<f64>() / queries as f64) as f32;
-        let share = |&total: &u64| (total as f64 / TOTAL_UNIT / queries as f64) as f32;
+        let means = |totals: &[u64], count: usize| {
+            totals.iter().map(|&total| (total as f64 / TOTAL_UNIT / count as f64) as f32).collect()
+        };
         let inspection = Inspection {
             attention: selection.attention.then(|| Array::new(shape(&[queries, self.keys]), kept.attention)),
+            mean: selection.mean.then(|| {
+                Array::new(vec![1, 1, queries, self.keys], means(&kept.sums, self.layers.len() * self.heads.len()))
+            }),
             hidden_states: None,
             top_keys: Array::new(shape(&[queries, self.top_k]), kept.top_keys),
             top_weights: Array::new(shape(&[queries, self.top_k]), kept.top_weights),
             entropy: Array::new(shape(&[]), kept.entropies.chunks(queries).map(mean).collect()),
-            received: Array::new(shape(&[self.keys]), kept.totals.iter().map(share).collect()),
+            received: Array::new(shape(&[self.keys]), means(&kept.totals, queries)),
             selection,
         };
         Ok((inspection, kept.values))
@@ -107,7 +115,8 @@ impl Observer for Recorder {
 
     fn see_weights(&self, layer: usize, head: usize, position: usize, weights: &[f32]) {
         let head = index_of(&self.layers, layer) * self.heads.len() + index_of(&self.heads, head);
-        let query = head * self.rows.len() + self.row(position);
+        let row = self.row(position);
+        let query = head * self.rows.len() + row;
         let (entropy, top) = (entropy(weights), heaviest(weights, self.top_k));
 
         let kept = &mut *self.kept.lock();
@@ -121,17 +130,21 @@ impl Observer for Recorder {
         for (place, (key, weight)) in (query * self.top_k..).zip(top) {
             (kept.top_keys[place], kept.top_weights[place]) = (key as i32, weight);
         }
-        for (total, &weight) in kept.totals[head * self.keys..].iter_mut().zip(weights) {
-            // Adding 2⁵² leaves the nearest whole number in the low bits, without a slow conversion.
-            const WHOLE: f64 = (1_u64 << 52) as f64;
-            *total =
-                total.wrapping_add((f64::from(weight) * TOTAL_UNIT + WHOLE).to_bits().wrapping_sub(WHOLE.to_bits()));
-        }
+        add(&mut kept.totals[head * self.keys..], weights);
+        add(kept.sums.get_mut(row * self.keys..).unwrap_or_default(), weights);
     }
 
     fn see_value(&self, value: Value, position: usize, row: &[f32]) {
         self.kept.lock().values[index_of(&self.values, value)][self.row(position) * row.len()..][..row.len()]
             .copy_from_slice(row);
+    }
+}
+
+fn add(totals: &mut [u64], weights: &[f32]) {
+    // Adding 2⁵² leaves the nearest whole number in the low bits, without a slow conversion.
+    const WHOLE: f64 = (1_u64 << 52) as f64;
+    for (total, &weight) in totals.iter_mut().zip(weights) {
+        *total = total.wrapping_add((f64::from(weight) * TOTAL_UNIT + WHOLE).to_bits().wrapping_sub(WHOLE.to_bits()));
     }
 }
 

@@ -5,6 +5,7 @@ use std::str::FromStr;
 use monojog_ops::{Mask, Stage};
 use monojog_text::{Grouping, Passage, Unit};
 
+use super::tables::MOST_TABLES;
 use crate::infer::Input;
 use crate::load::available_memory;
 use crate::{Error, Kind, Model, Prompt};
@@ -63,6 +64,8 @@ pub struct InspectOptions {
     pub reply: Vec<u32>,
     /// Whether to keep the weights themselves, as by default. The summaries alone grow only in step with the text.
     pub attention: bool,
+    /// Whether the weights are only for the [`report`](super::Inspection::report). Of many heads, only their mean is then kept.
+    pub for_report: bool,
     /// Whether to keep the residual stream after each of the layers.
     pub hidden_states: bool,
     /// How many of each query's heaviest keys to keep. The default is 5.
@@ -78,6 +81,7 @@ impl Default for InspectOptions {
             rows: None,
             reply: Vec::new(),
             attention: true,
+            for_report: false,
             hidden_states: false,
             top_k: 5,
         }
@@ -101,6 +105,7 @@ pub struct Selection {
     pub(crate) heads: Vec<usize>,
     pub(crate) rows: Vec<usize>,
     pub(crate) attention: bool,
+    pub(crate) mean: bool,
     pub(crate) hidden_states: bool,
     pub(crate) top_k: usize,
 }
@@ -166,7 +171,8 @@ impl Selection {
         let per_row = if self.attention { keys } else { 0 } + 2 * self.top_k + 1;
         let states = if self.hidden_states { 2 * rows * width } else { 0 };
         let bytes =
-            4.0 * layers as f64 * (heads as f64 * (rows as f64 * per_row as f64 + 3.0 * keys as f64) + states as f64);
+            4.0 * layers as f64 * (heads as f64 * (rows as f64 * per_row as f64 + 3.0 * keys as f64) + states as f64)
+                + if self.mean { 12.0 * rows as f64 * keys as f64 } else { 0.0 };
         let allowed = 0.8 * available_memory() as f64;
         if bytes <= allowed {
             return Ok(());
@@ -175,7 +181,7 @@ impl Selection {
             "{layers} layers × {heads} heads × {rows} rows × {keys} keys need {:.1} GB, and {:.1} GB can be used; {NARROW}{}",
             bytes / 1e9,
             allowed / 1e9,
-            if self.attention { ", or keep only the summaries" } else { "" },
+            if self.attention || self.mean { ", or keep only the summaries" } else { "" },
         )))
     }
 }
@@ -225,17 +231,20 @@ impl Model {
         };
         let rows = options.rows.as_ref().map(|rows| rows.iter().map(place).collect()).transpose()?;
         let layers = choose("layer", options.layers.clone(), operations.len())?;
+        let heads = choose("head", options.heads.clone(), operations[0].1.heads.query)?;
+        let mean = options.attention && options.for_report && layers.len() * heads.len() > MOST_TABLES;
         let selection = Selection {
             model: self.info.model.clone(),
             operations: layers.iter().map(|&layer| operations[layer].0).collect(),
             layers,
-            heads: choose("head", options.heads.clone(), operations[0].1.heads.query)?,
+            heads,
             rows: choose("row", rows, queries)?.into_iter().map(|row| first_query + row).collect(),
             part,
             input,
             keys,
             first_query,
-            attention: options.attention,
+            attention: options.attention && !mean,
+            mean,
             hidden_states: options.hidden_states,
             top_k: options.top_k.min(keys),
             ids,

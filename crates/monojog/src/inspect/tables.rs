@@ -8,7 +8,7 @@ use crate::Error;
 use crate::report::{Block, Cell, shown};
 
 /// Up to this many heads each get a table. More are averaged.
-const MOST_TABLES: usize = 4;
+pub const MOST_TABLES: usize = 4;
 /// With more units than this, a row lists its heaviest keys in place of all.
 const MOST_COLUMNS: usize = 14;
 const LISTED_KEYS: usize = 4;
@@ -20,15 +20,13 @@ impl Inspection {
         let (selection, units) = (&self.selection, view.units(&self.selection));
         let heads: Vec<[usize; 2]> = selection.all_heads().collect();
         let aside = if view.skip_first { ", with the first token set aside" } else { "" };
-        let mut blocks = Vec::new();
+        let (mut blocks, caption) = (Vec::new(), format!("The mean of {} heads{aside}", heads.len()));
         match &self.attention {
             Some(attention) if heads.len() <= MOST_TABLES => {
                 blocks.extend(heads.iter().map(|&head| units.table(selection.title(head) + aside, attention, &[head])));
             }
-            Some(attention) => {
-                blocks.push(units.table(format!("The mean of {} heads{aside}", heads.len()), attention, &heads))
-            }
-            None => {}
+            Some(attention) => blocks.push(units.table(caption, attention, &heads)),
+            None => blocks.extend(self.mean.as_ref().map(|mean| units.table(caption, mean, &[[0, 0]]))),
         }
 
         let first = usize::from(view.skip_first);

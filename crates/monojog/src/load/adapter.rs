@@ -4,11 +4,10 @@ use std::collections::{BTreeSet, HashMap};
 
 use monojog_checkpoint::{Repository, Tensors};
 use monojog_models::{Config, Family, Naming};
-use monojog_ops::{NewAdapter, Plan, Weight, WeightFormat, WeightId};
+use monojog_ops::{NewAdapter, Plan, Weight, WeightId};
 use regex::Regex;
 use serde_json::Value;
 
-use super::files::CONFIG;
 use crate::Error;
 
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
@@ -83,12 +82,9 @@ pub struct StoredAdapter {
 impl StoredAdapter {
     /// Whether `repository` holds an adapter and no model.
     pub fn is_all_of(repository: &Repository) -> bool {
-        match repository.local(ADAPTER_CONFIG) {
-            Some(_) => !Tensors::are_local(repository),
-            None => {
-                matches!(repository.fetch(CONFIG), Ok(None)) && matches!(repository.fetch(ADAPTER_CONFIG), Ok(Some(_)))
-            }
-        }
+        !Tensors::are_local(repository)
+            && matches!(repository.fetch(ADAPTER_CONFIG), Ok(Some(_)))
+            && !Tensors::exist(repository)
     }
 
     pub fn open(repository: Repository) -> Result<Self, Error> {
@@ -182,12 +178,8 @@ impl StoredAdapter {
         if tensor.shape != shape {
             return Err(self.unfit(format!("{name} has the shape {:?}, but this model needs {shape:?}", tensor.shape)));
         }
-        let Ok(WeightFormat::Float(format)) = tensor.format() else {
-            return Err(self.unfit(format!("{name} is not F32, F16 or BF16")));
-        };
-        let row =
-            |row: usize| tensor.bytes()[row * tensor.row_bytes()..][..tensor.row_bytes()].chunks_exact(format.size());
-        Ok(rows.flat_map(row).map(|bytes| format.decode(bytes)).collect())
+        let numbers = tensor.numbers().ok_or_else(|| self.unfit(format!("{name} is not F32, F16 or BF16")))?;
+        Ok(rows.flat_map(|row| &numbers[row * shape[1]..][..shape[1]]).copied().collect())
     }
 
     fn unfit(&self, cause: String) -> Error {

@@ -7,14 +7,15 @@ use crate::infer::{Beams, Ending, MOST_BEAMS, Rules, Sampling};
 use crate::{Error, GenerateOptions, Kind};
 
 /// Settings of transformers that change a reply and that are not applied, each with its neutral value.
-const UNAPPLIED: [(&str, f64); 8] = [
-    ("stop_strings", 0.0),
+const UNAPPLIED: &[(&str, f64)] = &[
     ("num_beam_groups", 1.0),
     ("typical_p", 1.0),
+    ("epsilon_cutoff", 0.0),
+    ("eta_cutoff", 0.0),
+    ("penalty_alpha", 0.0),
     ("encoder_no_repeat_ngram_size", 0.0),
-    ("bad_words_ids", 0.0),
-    ("suppress_tokens", 0.0),
-    ("begin_suppress_tokens", 0.0),
+    ("encoder_repetition_penalty", 1.0),
+    ("exponential_decay_length_penalty", 0.0),
     ("sequence_bias", 0.0),
 ];
 
@@ -28,6 +29,8 @@ pub struct Defaults {
     /// Whether a request that says nothing samples.
     pub samples: bool,
     pub end_tokens: Vec<u32>,
+    /// The stop strings of a request that has none.
+    pub stop: Vec<String>,
     pub max_tokens: Option<usize>,
     /// What the decoder of an encoder-decoder is given first.
     pub start_token: Option<u32>,
@@ -44,7 +47,7 @@ impl Defaults {
         warnings: &mut Vec<String>,
     ) -> Result<Self, Error> {
         let generation = generation.unwrap_or(config);
-        for (key, neutral) in UNAPPLIED {
+        for &(key, neutral) in UNAPPLIED {
             let is_neutral =
                 |value: &Value| value.as_f64() == Some(neutral) || value.as_array().is_some_and(Vec::is_empty);
             if generation.get(key).is_some_and(|value| !is_neutral(value)) {
@@ -79,20 +82,32 @@ impl Defaults {
             no_repeat_ngram_size: count("no_repeat_ngram_size")?,
             first: generation.token_ids("forced_bos_token_id")?,
             last: generation.token_ids("forced_eos_token_id")?,
+            never: generation.token_ids("suppress_tokens")?,
+            not_first: generation.token_ids("begin_suppress_tokens")?,
+            bad_words: generation
+                .list("bad_words_ids", "lists of token ids", |ids| serde_json::from_value(ids.clone()).ok())?
+                .unwrap_or_default(),
         };
         // That length has the start token in it. A decoder's would have the prompt, and is seldom meant.
         let most = generation.whole("max_length", 0..=usize::MAX)?.map_or(REPLY_TOKENS, |length| length.max(2) - 1);
         let starts = [generation, config].map(|config| config.token_ids("decoder_start_token_id"));
         let starts = starts.into_iter().chain([generation.token_ids("bos_token_id"), config.token_ids("pad_token_id")]);
-        Ok(Self {
+        let defaults = Self {
             sampling,
             max_tokens: generation.size("max_new_tokens")?.or((kind == Kind::EncoderDecoder).then_some(most)),
+            stop: match generation.get("stop_strings").and_then(Value::as_str) {
+                Some(one) => vec![one.into()],
+                None => generation
+                    .list("stop_strings", "strings", |stop| stop.as_str().map(String::from))?
+                    .unwrap_or_default(),
+            },
             start_token: starts.flatten().flatten().next(),
             beams,
             rules,
             samples: generation.flag("do_sample")?.unwrap_or(false),
             end_tokens: [config.token_ids("eos_token_id")?, generation.token_ids("eos_token_id")?].concat(),
-        })
+        };
+        GenerateOptions { stop: defaults.stop.clone(), ..Default::default() }.check().map(|()| defaults)
     }
 
     /// The settings for one request. Asking for any part of sampling turns it on.

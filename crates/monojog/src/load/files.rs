@@ -5,7 +5,6 @@ use std::sync::Arc;
 use monojog_checkpoint::{Gguf, HubSettings, Location, Repository, Tensors};
 use monojog_models::gguf::{Header, ROPE_FACTORS};
 use monojog_models::{Config, Naming, QUANT_METHOD};
-use monojog_ops::WeightFormat;
 use monojog_text::{ChatTemplate, gguf};
 use serde_json::{Map, Value};
 
@@ -17,6 +16,7 @@ pub const GENERATION_CONFIG: &str = "generation_config.json";
 pub const TOKENIZER: &str = "tokenizer.json";
 pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub const TEMPLATE: &str = "chat_template.jinja";
+const TOOLS_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 pub const MODULES: &str = "modules.json";
 const GGUF: &str = "the GGUF file";
 
@@ -82,11 +82,8 @@ impl Files {
             Base::Gguf { metadata, tensors } => {
                 // Factors of another type or of an absurd length stand as none, which the config refuses.
                 let rope_factors = ROPE_FACTORS.map(|name| {
-                    tensors.get(name).map(|factors| match factors.format() {
-                        Ok(WeightFormat::Float(format)) if factors.bytes().len() < 1 << 20 => {
-                            factors.bytes().chunks_exact(format.size()).map(|bytes| format.decode(bytes)).collect()
-                        }
-                        _ => Vec::new(),
+                    tensors.get(name).map(|factors| {
+                        (factors.bytes().len() < 1 << 20).then(|| factors.numbers()).flatten().unwrap_or_default()
                     })
                 });
                 Ok(Config::new(GGUF, Header { metadata, shapes: tensors.shapes(), rope_factors }.config()?))
@@ -142,7 +139,9 @@ impl Files {
     /// A template in the adapter's config comes before any of the base's.
     pub fn template(&self) -> Result<Option<String>, Error> {
         let is_inline = self.adapters_tokenizer_config()?.contains_key("chat_template");
-        if is_inline { self.adapters_text(TEMPLATE) } else { self.text(TEMPLATE) }
+        let read = if is_inline || self.adapters_text(TEMPLATE)?.is_some() { Self::adapters_text } else { Self::text };
+        let Some(usual) = read(self, TEMPLATE)? else { return Ok(None) };
+        Ok(Some(ChatTemplate::joined(&usual, read(self, TOOLS_TEMPLATE)?.as_deref())))
     }
 
     fn adapters_tokenizer_config(&self) -> Result<Map<String, Value>, Error> {
@@ -185,7 +184,7 @@ impl Files {
     /// A warning for each such file that matters.
     pub fn warnings(&self, kind: Kind, has_template: bool) -> impl Iterator<Item = String> {
         let files = [
-            Some(if kind == Kind::Encoder { MODULES } else { GENERATION_CONFIG }),
+            (kind != Kind::Encoder).then_some(GENERATION_CONFIG),
             (kind == Kind::Decoder && !has_template).then_some(TEMPLATE),
         ]
         .into_iter()
@@ -196,10 +195,10 @@ impl Files {
     }
 }
 
-/// With the special tokens that older models keep apart.
+/// With the special tokens that older models keep apart, which come first unless the config lists its added tokens.
 fn tokenizer_config(repository: &Repository) -> Result<Map<String, Value>, Error> {
-    let mut config: Map<_, _> = repository.optional_json("special_tokens_map.json")?.unwrap_or_default();
+    let older: Map<_, _> = repository.optional_json("special_tokens_map.json")?.unwrap_or_default();
     let newer: Map<_, _> = repository.optional_json(TOKENIZER_CONFIG)?.unwrap_or_default();
-    config.extend(newer.into_iter().filter(|(_, value)| !value.is_null()));
-    Ok(config)
+    let in_order = if newer.contains_key("added_tokens_decoder") { [older, newer] } else { [newer, older] };
+    Ok(in_order.into_iter().flatten().filter(|(_, value)| !value.is_null()).collect())
 }

@@ -42,6 +42,9 @@ const REUSE_SHARE: usize = 20;
 const REUSE_BYTES: usize = 32 << 20;
 const SERVED_REUSE_BYTES: usize = 1 << 30;
 
+/// With fewer, no count of bytes overflows.
+const MOST_WEIGHTS: f64 = 1e15;
+
 /// A model whose config has been read.
 pub(crate) struct Opened<'a> {
     name: &'a str,
@@ -76,7 +79,14 @@ impl<'a> Opened<'a> {
 
     /// How the model with `plan` embeds.
     pub fn pipeline(&self, plan: &Plan) -> Result<Pipeline, Error> {
-        Pipeline::read(&self.files, &self.config, self.family.shape(), Kind::of(plan) == Kind::Decoder)
+        let is_decoder = Kind::of(plan) == Kind::Decoder;
+        let pipeline = Pipeline::read(&self.files, &self.config, self.family.shape(), is_decoder)?;
+        match self.files.unchecked(files::MODULES).filter(|_| !is_decoder || plan.output_matrix().is_none()) {
+            Some(cause) => Err(Error::Invalid(format!(
+                "it is not known how the model pools: {cause}; use it once online, or name its folder"
+            ))),
+            None => Ok(pipeline),
+        }
     }
 
     fn needs(&self, plan: &Plan, formats: &Formats) -> Needs {
@@ -97,6 +107,10 @@ impl<'a> Opened<'a> {
             _ => otherwise,
         };
         let plan = self.family.plan(self.family.shape().output());
+        let count: f64 = plan.weights().iter().map(|weight| weight.rows() as f64 * weight.columns() as f64).sum();
+        Error::unless(count <= MOST_WEIGHTS, || {
+            format!("the config describes {count:.1e} weights, over the limit of {MOST_WEIGHTS:e}")
+        })?;
         let saved = self.config.nested("quantization_config")?;
         let quant = saved.as_ref().and_then(|saved| saved.get("quant")?.as_str()?.parse().ok());
         let formats =
@@ -108,10 +122,10 @@ impl<'a> Opened<'a> {
     pub fn settings(&self, plan: &Plan, stored: &[WeightFormat]) -> Settings {
         let formats = self.options.formats(plan, stored, &self.hardware);
         let spare = self.hardware.memory.saturating_sub(self.hardware.weight_bytes(plan, &formats));
-        let budget = self
-            .options
-            .cache_memory
-            .map_or(spare / 5 * 4 / self.options.served_models.unwrap_or(1).max(1), |wanted| wanted.min(spare));
+        let budget = self.options.cache_memory.map_or(
+            spare.saturating_sub(self.options.other_weights) / 5 * 4 / self.options.served_models.unwrap_or(1).max(1),
+            |wanted| wanted.min(spare),
+        );
         let pages =
             self.needs(plan, &formats).pages(budget).map(|pages| pages.min(self.hardware.pages(plan, formats.cache).1));
         let &Hardware { level, threads, .. } = &self.hardware;

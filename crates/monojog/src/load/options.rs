@@ -36,6 +36,8 @@ pub struct LoadOptions {
     /// Without `cache_memory`, how many models the cache's default is divided among; and then it keeps up to 1 GiB for reuse,
     /// as a server should.
     pub served_models: Option<usize>,
+    /// The bytes that the weights of those still to be loaded will take.
+    pub other_weights: usize,
     /// A folder in which prefixes are also kept, so that they outlast the process.
     pub cache_dir: Option<PathBuf>,
     /// The bytes that it may hold. The default is 10 GB.
@@ -60,6 +62,7 @@ impl Default for LoadOptions {
             step_tokens: 512,
             cache_memory: None,
             served_models: None,
+            other_weights: 0,
             cache_dir: None,
             cache_dir_size: 10_000_000_000,
             start_early: false,

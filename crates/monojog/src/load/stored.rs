@@ -214,8 +214,7 @@ impl WeightSource for StoredWeights {
     }
 
     fn input_scales(&self, id: WeightId) -> Option<Vec<f32>> {
-        let scales = stored_scales(&self.tensors, &self.plan.weights()[id.0])?;
-        Some(scales.bytes().as_chunks().0.iter().copied().map(f32::from_le_bytes).collect())
+        stored_scales(&self.tensors, &self.plan.weights()[id.0])?.numbers()
     }
 
     fn release(&self, id: WeightId, rows: Range<usize>) {

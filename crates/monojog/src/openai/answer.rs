@@ -4,9 +4,8 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde_json::{Value, json};
 
-use super::fields::OwnedPrompt;
 use super::{Endpoint, Request};
-use crate::{Error, FinishReason, Logprobs, Model, Piece, Reply, Stream};
+use crate::{Error, FinishReason, Logprobs, Model, OwnedPrompt, Piece, Reply, Stream};
 
 /// Clients look for a model's reasoning under one or the other.
 const REASONING_KEYS: [&str; 2] = ["reasoning_content", "reasoning"];
@@ -35,7 +34,7 @@ struct Choice {
     /// The prompt's text and its first token, if it is echoed.
     echo: Option<(String, u32)>,
     /// The characters of the tokens whose log-probabilities have been sent in chunks.
-    offset: usize,
+    offset: isize,
 }
 
 /// A request that is being answered. Dropping it cancels what is left.
@@ -196,17 +195,31 @@ impl Choice {
         request: &Request,
         model: &Model,
         part: (&str, &[Logprobs], Option<FinishReason>),
-        (is_first, offset): (bool, &mut usize),
+        (is_first, offset): (bool, &mut isize),
     ) -> Value {
         let (text, scored, reason) = if request.is_silent { ("", &[][..], Some(FinishReason::Length)) } else { part };
         let echo = self.echo.as_ref().filter(|_| is_first);
         let logprobs = request.options.logprobs.map(|_| {
             let prompt = echo.map_or(&[][..], |_| &self.stream.so_far().prompt_logprobs);
+            if let Some((text, first)) = echo {
+                // What the tokenizer put before the text, such as a start token, is not echoed.
+                let spelled: isize = prompt
+                    .iter()
+                    .map(|scored| scored.token)
+                    .chain([*first])
+                    .map(|id| characters(&spell(model, id).0))
+                    .sum();
+                *offset = (characters(text.as_bytes()) - spelled).min(0);
+            }
             let known = prompt.iter().chain(scored).map(|scored| (scored.token, Some(scored)));
             completion_logprobs(model, echo.map(|&(_, first)| (first, None)).into_iter().chain(known), offset)
         });
         json!({ "text": echo.map_or(String::new(), |(prompt, _)| prompt.clone()) + text, "logprobs": logprobs, "finish_reason": reason })
     }
+}
+
+fn characters(bytes: &[u8]) -> isize {
+    bytes.iter().filter(|&&byte| byte & 0xc0 != 0x80).count() as isize
 }
 
 /// A token's bytes, and its name: its text, or the bytes spelled out if they are not whole characters.
@@ -236,7 +249,7 @@ fn chat_logprobs(model: &Model, scored: &[Logprobs]) -> Value {
 fn completion_logprobs<'a>(
     model: &Model,
     tokens: impl Iterator<Item = (u32, Option<&'a Logprobs>)>,
-    offset: &mut usize,
+    offset: &mut isize,
 ) -> Value {
     let mut columns: [Vec<Value>; 6] = Default::default();
     for (id, scored) in tokens {
@@ -249,12 +262,12 @@ fn completion_logprobs<'a>(
             name.into(),
             json!(scored.map(|scored| scored.logprob)),
             json!(top),
-            (*offset).into(),
+            (*offset).max(0).into(),
             json!(bytes),
             id.into(),
         ];
         columns.iter_mut().zip(row).for_each(|(column, cell)| column.push(cell));
-        *offset += bytes.iter().filter(|&&byte| byte & 0xc0 != 0x80).count();
+        *offset += characters(&bytes);
     }
     ["tokens", "token_logprobs", "top_logprobs", "text_offset", "bytes", "ids"].into_iter().zip(columns).collect()
 }

@@ -5,8 +5,8 @@ use std::ops::ControlFlow;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Map, Value, json};
 
-use super::fields::{Fields, OwnedPrompt, wrong};
-use crate::{EmbedOptions, Error, Model, RerankOptions};
+use super::fields::{Fields, wrong};
+use crate::{EmbedOptions, Error, Model, OwnedPrompt, RerankOptions};
 
 /// The most texts in one request.
 const MOST_TEXTS: usize = 2048;

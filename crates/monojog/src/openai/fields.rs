@@ -3,7 +3,7 @@
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use crate::{Error, Message, Prompt};
+use crate::{Error, Message, OwnedPrompt};
 
 /// Fields that change no answer.
 const WITHOUT_EFFECT: [&str; 11] = [
@@ -98,21 +98,5 @@ impl Fields {
         };
         let left = self.0.iter().find(|(field, value)| !value.is_null() && !is_neutral(field, value));
         left.map_or(Ok(()), |(field, _)| Err(wrong(field, "this field is not supported here")))
-    }
-}
-
-pub enum OwnedPrompt {
-    Text(String),
-    Tokens(Vec<u32>),
-    Chat(Vec<Message>),
-}
-
-impl OwnedPrompt {
-    pub fn borrow(&self) -> Prompt<'_> {
-        match self {
-            Self::Text(text) => Prompt::Text(text),
-            Self::Tokens(ids) => Prompt::Tokens(ids),
-            Self::Chat(messages) => Prompt::Chat(messages),
-        }
     }
 }

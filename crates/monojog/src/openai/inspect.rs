@@ -2,8 +2,8 @@
 
 use serde_json::{Map, Value, json};
 
-use super::fields::{Fields, OwnedPrompt, wrong};
-use crate::{Error, InspectOptions, Model, View};
+use super::fields::{Fields, wrong};
+use crate::{Error, InspectOptions, Model, OwnedPrompt, View};
 
 /// The most weights that one request may have recomputed, that a page may be drawn from, and numbers that it may get back.
 const MOST_WEIGHTS: usize = 1 << 30;
@@ -40,6 +40,7 @@ impl InspectRequest {
             Some(_) => return Err(wrong("format", "it must be json or html")),
         };
         let options = InspectOptions {
+            for_report: false,
             part: fields
                 .take::<String>("part", "a string")?
                 .map(|part| part.parse().map_err(|error| wrong("part", error)))

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use serde_json::{Map, Value, json};
 
-use super::fields::{Fields, OwnedPrompt, wrong};
-use crate::{Error, GenerateOptions, Tool, ToolChoice};
+use super::fields::{Fields, wrong};
+use crate::{Error, GenerateOptions, OwnedPrompt, Tool, ToolChoice};
 
 /// The most replies to one request: `n` for each prompt.
 const MOST_CHOICES: usize = 128;
@@ -66,6 +66,7 @@ impl Request {
             Endpoint::Completions => {
                 (options.logprobs, echo) = (fields.count("logprobs")?, fields.flag("echo")?.unwrap_or(false));
                 options.max_tokens.get_or_insert(COMPLETION_TOKENS);
+                options.thinking = None;
                 options.prompt_logprobs = echo && options.logprobs.is_some();
                 if fields.count("best_of")?.is_some_and(|count| count != n) {
                     return Err(wrong("best_of", "it is supported only where it equals n"));

@@ -52,7 +52,7 @@ fn find_header(reader: &mut impl BufRead, file: &Path, wanted: &Header) -> Resul
                 let repeated = names
                     .iter()
                     .enumerate()
-                    .find(|(index, name)| (wanted.fits)(&[name.as_str()]) && names[..*index].contains(name));
+                    .find(|(index, name)| !name.trim().is_empty() && names[..*index].contains(name));
                 return match repeated {
                     Some((_, name)) => Err(place.error(format!("two columns are called {name:?}"))),
                     None => Ok((line, separator, names)),

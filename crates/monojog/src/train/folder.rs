@@ -266,11 +266,7 @@ fn load(folder: &Path, learner: &mut dyn Learner, trained: Trained<'_>, parts: u
             path: path.clone(),
             cause: format!("it lacks {name}"),
         })?;
-        learner.write(
-            part,
-            id,
-            &tensor.bytes().as_chunks().0.iter().copied().map(f32::from_le_bytes).collect::<Vec<_>>(),
-        )?;
+        learner.write(part, id, &tensor.numbers().expect("it is f32"))?;
         tensor.release(0..tensor.bytes().len());
     }
     Ok(())

@@ -61,7 +61,15 @@ impl Start {
             let end = listed.or_else(|| tokenizer.token_id(named?));
             let adds_space =
                 tokenizer.encode_bare("a b")? == [tokenizer.encode_bare("a")?, tokenizer.encode_bare("b")?].concat();
-            let encoder = Encoder { adds_space, opening: tokenizer.opening()?, tokenizer, template, end, vocabulary };
+            let encoder = Encoder {
+                adds_space,
+                all_bytes: data.bytes as usize,
+                opening: tokenizer.opening()?,
+                tokenizer,
+                template,
+                end,
+                vocabulary,
+            };
             Corpus::new(data, &encoder, threads, folder, &mut |done| {
                 reporter.ask(Event::Reading { done: done.min(data.bytes), total: data.bytes })
             })

@@ -27,6 +27,9 @@ const SECOND_SEGMENT: usize = 7;
 /// The error allowed in any format, in units of f32's last place, relative to the output's root mean square.
 const LAST_PLACES: f64 = 4.0;
 
+/// Over an 8-bit cache, attention's weights come from an exponential that is good to 10⁻⁴, and are rounded to 15 bits.
+const BYTE_ATTENTION_WEIGHTS: f64 = 1e-4 + 0.5 / 32767.0;
+
 /// The share of the usual allowance that a quantised layer keeps when its operands are the reference's.
 const FLIPPED_SHARE: f64 = 0.02;
 
@@ -81,8 +84,6 @@ impl<'a> Trial<'a> {
         let attends = case.plan.attentions().any(|attend| !attend.mask.is_bidirectional());
         let narrowest: FloatFormat = match formats.cache {
             CacheFormat::Float(format) if attends => format,
-            // Its products take the weights of attention in 16 bits.
-            CacheFormat::Int8 if attends && formats.activations == FloatFormat::F32 => FloatFormat::F16,
             _ => formats.activations,
         };
         let in_int8 =
@@ -93,6 +94,9 @@ impl<'a> Trial<'a> {
             // One layer is compared on the same quantised operands. All that may differ is the rare number that lies so near
             // halfway between two steps that f32 and f64 round it differently.
             (exact, allowed_error) = (run(in_int8, &|x| x), allowed_error * FLIPPED_SHARE);
+        }
+        if attends && in_int8.attention {
+            allowed_error = allowed_error.max(BYTE_ATTENTION_WEIGHTS);
         }
         let allowed_error = allowed_error.max(LAST_PLACES * f64::from(f32::EPSILON) * case.depth.sqrt());
         Self { case, weights, tokens, source, exact, allowed_error, arithmetic }

@@ -94,10 +94,9 @@ impl<'a> Batch<'a> {
 
     /// Whether anyone wants to see what `kernel` does.
     fn observes(&self, kernel: &Kernel) -> bool {
-        let outputs = kernel.outputs();
         self.observers().any(|(_, observer)| {
             matches!(*kernel, Kernel::Attend { layer, .. } if !observer.heads(layer).is_empty())
-                || outputs.iter().any(|value| observer.values().contains(value))
+                || kernel.outputs().iter().any(|value| observer.values().contains(value))
         })
     }
 

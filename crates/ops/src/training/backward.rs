@@ -32,7 +32,15 @@ pub fn differentiate(forward: &Program, is_trained: &[bool], recompute: bool) ->
             Kernel::Embed { table, .. } => vec![*table],
             Kernel::Norm(norm) => norm.bias.into_iter().chain([norm.gain]).collect(),
             Kernel::Product { matrices, bias, .. } => matrices.iter().chain(bias).copied().collect(),
-            _ => vec![],
+            // The loss is last, and is always differentiated.
+            Kernel::Sinusoid | Kernel::Map(_) | Kernel::Rotate { .. } | Kernel::Attend(_) | Kernel::Loss { .. } => {
+                vec![]
+            }
+            Kernel::EmbedBack { .. }
+            | Kernel::NormBack(_)
+            | Kernel::MatrixGradient(_)
+            | Kernel::BiasGradient(_)
+            | Kernel::AttendBack(_) => unreachable!("the pass is a forward one"),
         };
         let varies = weights.iter().any(|weight| is_trained[weight.0]) || inputs.iter().any(|&input| is_varied[input]);
         outputs.iter().for_each(|&output| is_varied[output] = varies);

@@ -1,6 +1,6 @@
 //! Python's arguments as the engine's, and the engine's errors as Python's.
 
-use monojog::{Error, GenerateOptions, Message, Prompt, Tool};
+use monojog::{Error, GenerateOptions, Message, OwnedPrompt, Tool};
 use serde_json::Value;
 
 use pyo3::exceptions::{PyMemoryError, PyOSError, PyTypeError, PyValueError};
@@ -42,31 +42,14 @@ pub fn messages(messages: &Bound<'_, PyAny>) -> PyResult<Vec<Message>> {
     list_of(messages, "messages", Message::from_json)
 }
 
-/// A prompt that no longer needs the GIL.
-pub enum OwnedPrompt {
-    Text(String),
-    Tokens(Vec<u32>),
-    Chat(Vec<Message>),
-}
-
-impl OwnedPrompt {
-    /// Text, token ids, or a conversation.
-    pub fn new(prompt: &Bound<'_, PyAny>) -> PyResult<Self> {
-        if prompt.is_instance_of::<PyString>() {
-            prompt.extract().map(Self::Text)
-        } else if prompt.get_item(0).is_ok_and(|first| first.cast::<PyMapping>().is_ok()) {
-            messages(prompt).map(Self::Chat)
-        } else {
-            token_ids(prompt).map(Self::Tokens)
-        }
-    }
-
-    pub fn borrow(&self) -> Prompt<'_> {
-        match self {
-            Self::Text(text) => Prompt::Text(text),
-            Self::Tokens(ids) => Prompt::Tokens(ids),
-            Self::Chat(messages) => Prompt::Chat(messages),
-        }
+/// Text, token ids, or a conversation, in a form that no longer needs the GIL.
+pub fn owned_prompt(prompt: &Bound<'_, PyAny>) -> PyResult<OwnedPrompt> {
+    if prompt.is_instance_of::<PyString>() {
+        prompt.extract().map(OwnedPrompt::Text)
+    } else if prompt.get_item(0).is_ok_and(|first| first.cast::<PyMapping>().is_ok()) {
+        messages(prompt).map(OwnedPrompt::Chat)
+    } else {
+        token_ids(prompt).map(OwnedPrompt::Tokens)
     }
 }
 

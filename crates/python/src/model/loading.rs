@@ -34,14 +34,14 @@ pub fn open<T: Send>(
     py: Python<'_>,
     model: &Path,
     mut options: LoadOptions,
-    work: impl FnOnce(&str, &LoadOptions) -> Result<T, Error> + Send,
+    work: impl FnOnce(&str, &LoadOptions, &Signals) -> Result<T, Error> + Send,
 ) -> PyResult<T> {
     let name = name(model)?;
     let signals = Arc::new(Signals::default());
     let (watcher, progress) = (Arc::clone(&signals), monojog_cli::download_progress());
     options.hub.on_download =
         Some(Arc::new(move |download| if watcher.interrupted() { ControlFlow::Break(()) } else { progress(download) }));
-    let outcome = py.detach(|| work(name, &options));
+    let outcome = py.detach(|| work(name, &options, &signals));
     signals.raise()?;
     outcome.map_err(exception)
 }
@@ -65,8 +65,8 @@ pub fn convert(
 ) -> PyResult<()> {
     warn(
         py,
-        &open(py, &model, options(adapter, dtype, quant, threads)?, |name, options| {
-            monojog::convert(name, &out, options, |_, _| ())
+        &open(py, &model, options(adapter, dtype, quant, threads)?, |name, options, signals| {
+            monojog::convert(name, &out, options, |_, _| signals.proceed())
         })?
         .warnings,
     )

@@ -12,10 +12,12 @@ use std::process;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 pub use arguments::exception;
-use arguments::{OwnedPrompt, generate_options, messages, token_ids};
+use arguments::{generate_options, messages, owned_prompt, token_ids};
 pub use inspection::Inspection;
 pub use loading::convert;
-use monojog::{BatchOptions, DEFAULT_MODEL, EmbedOptions, EvalOptions, GenerateOptions, InspectOptions, RerankOptions};
+use monojog::{
+    BatchOptions, DEFAULT_MODEL, EmbedOptions, EvalOptions, GenerateOptions, InspectOptions, OwnedPrompt, RerankOptions,
+};
 use numpy::{IntoPyArray, PyArray1, PyArray2, PyArrayDyn, PyArrayMethods};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyRuntimeError;
@@ -93,7 +95,7 @@ impl Model {
         options.cache_dir = cache_dir;
         options.cache_dir_size =
             whole(cache_dir_size, "cache_dir_size")?.map_or(options.cache_dir_size, |size| size as u64);
-        let engine = loading::open(py, &model, options, monojog::Model::load)?;
+        let engine = loading::open(py, &model, options, |name, options, _| monojog::Model::load(name, options))?;
         loading::warn(py, &engine.info().warnings)?;
         Ok(Self { engine, process: process::id().into() })
     }
@@ -107,7 +109,7 @@ impl Model {
     /// The token ids of a raw prompt, or of a conversation put through the chat template with any `tools` and `thinking`.
     #[pyo3(signature = (text, **options))]
     fn encode(&self, text: &Bound<'_, PyAny>, options: Option<&Bound<'_, PyDict>>) -> PyResult<Vec<u32>> {
-        let (prompt, options) = (OwnedPrompt::new(text)?, generate_options(options)?);
+        let (prompt, options) = (owned_prompt(text)?, generate_options(options)?);
         let ids = text.py().detach(|| match &prompt {
             OwnedPrompt::Text(text) if !options.truncate => self.engine.encode(text),
             other => self.engine.prompt_ids_with(other.borrow(), &options),
@@ -129,7 +131,7 @@ impl Model {
         reply: Option<&Bound<'py, PyAny>>,
         last: Option<&Bound<'py, PyAny>>,
     ) -> PyResult<Bound<'py, PyArray2<f32>>> {
-        let (py, prompt, engine, signals) = (ids.py(), OwnedPrompt::new(ids)?, self.engine()?, Signals::default());
+        let (py, prompt, engine, signals) = (ids.py(), owned_prompt(ids)?, self.engine()?, Signals::default());
         let (reply, last) = (reply_ids(reply)?, whole(last, "last")?);
         let logits = py
             .detach(|| engine.logits_of(&engine.prompt_ids(prompt.borrow())?, &reply, last, || signals.interrupted()));
@@ -147,7 +149,7 @@ impl Model {
         stream: bool,
         options: Option<&Bound<'_, PyDict>>,
     ) -> PyResult<Py<PyAny>> {
-        Self::answer(this, &OwnedPrompt::new(prompt)?, stream, options)
+        Self::answer(this, &owned_prompt(prompt)?, stream, options)
     }
 
     /// The assistant's next turn. Gives a Reply, or with stream=True an iterator of text.
@@ -170,7 +172,7 @@ impl Model {
     ) -> PyResult<Vec<Reply>> {
         let options = generate_options(options)?;
         let prompts: Vec<Bound<'_, PyAny>> = extract(prompts, "prompts", "a list of prompts")?;
-        let streams = prompts.iter().map(|prompt| Self::start(this, &OwnedPrompt::new(prompt)?, &options));
+        let streams = prompts.iter().map(|prompt| Self::start(this, &owned_prompt(prompt)?, &options));
         streams.collect::<PyResult<Vec<_>>>()?.iter().map(|stream| stream.finish(this.py())).collect()
     }
 
@@ -249,11 +251,11 @@ impl Model {
             rows: rows.map(|rows| integers(rows, "rows")).transpose()?,
             reply: reply_ids(reply)?,
             attention,
+            for_report: false,
             hidden_states,
             top_k: whole(top_k, "top_k")?.unwrap_or(InspectOptions::default().top_k),
         };
-        let (py, prompt, engine, signals) =
-            (prompt.py(), OwnedPrompt::new(prompt)?, self.engine()?, Signals::default());
+        let (py, prompt, engine, signals) = (prompt.py(), owned_prompt(prompt)?, self.engine()?, Signals::default());
         let seen =
             py.detach(|| engine.inspect_selection(engine.select(prompt.borrow(), &options)?, || signals.interrupted()));
         signals.raise()?;

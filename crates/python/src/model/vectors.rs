@@ -1,11 +1,11 @@
 //! Embedding and reranking.
 
-use monojog::{EmbedOptions, Model, RerankOptions};
+use monojog::{EmbedOptions, Model, OwnedPrompt, RerankOptions};
 use numpy::{IntoPyArray, PyArray1, PyArrayDyn, PyArrayMethods};
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 
-use super::arguments::{OwnedPrompt, exception};
+use super::arguments::{exception, owned_prompt};
 use super::loading::warn;
 use crate::extract::extract;
 use crate::signals::Signals;
@@ -18,8 +18,8 @@ pub fn embed<'py>(
 ) -> PyResult<Bound<'py, PyArrayDyn<f32>>> {
     let (py, signals, is_one) = (texts.py(), Signals::default(), texts.is_instance_of::<PyString>());
     let owned: Vec<OwnedPrompt> = match is_one {
-        true => vec![OwnedPrompt::new(texts)?],
-        false => texts.try_iter()?.map(|text| OwnedPrompt::new(&text?)).collect::<PyResult<_>>()?,
+        true => vec![owned_prompt(texts)?],
+        false => texts.try_iter()?.map(|text| owned_prompt(&text?)).collect::<PyResult<_>>()?,
     };
     let found = py.detach(|| {
         model.embed_with_progress(

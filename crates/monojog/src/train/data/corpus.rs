@@ -4,7 +4,6 @@ use std::fs::File;
 use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::path::Path;
-use std::thread;
 
 use monojog_text::{ChatTemplate, Message, Tokenizer};
 use xxhash_rust::xxh3::Xxh3;
@@ -12,6 +11,7 @@ use xxhash_rust::xxh3::Xxh3;
 use super::files::DataFiles;
 use super::record::Record;
 use crate::Error;
+use crate::parallel::map_in_order;
 use crate::rows::Place;
 use crate::train::options::needs_base;
 
@@ -33,11 +33,14 @@ pub struct Encoder {
     pub vocabulary: usize,
     /// Whether the tokenizer puts a space before each text, as it then would before each segment.
     pub adds_space: bool,
+    /// The size of the data.
+    pub all_bytes: usize,
 }
 
 impl Encoder {
     fn encode(&self, record: &Record) -> Result<Vec<u32>, Error> {
-        let (bare, opening) = (|text: &str| self.tokenizer.encode_bare(text), self.opening.iter().copied());
+        let (bare, opening) =
+            (|text: &str| self.tokenizer.encode_part(text, self.all_bytes), self.opening.iter().copied());
         let (ids, is_target) = match record {
             Record::Text { text, is_first: true, is_last: true } if text.trim().is_empty() => return Ok(Vec::new()),
             Record::Text { text, is_first, is_last } => {
@@ -146,7 +149,10 @@ impl Corpus {
         let (mut documents, mut empty, mut hash) = (Vec::new(), (0, None), Xxh3::new());
         let (mut start, mut written, mut done) = (0, 0, 0);
         let mut store = |records: &[(Place<'_>, Record)]| {
-            for ((place, record), tokens) in records.iter().zip(encode_all(encoder, records, threads)) {
+            for ((place, record), tokens) in records
+                .iter()
+                .zip(map_in_order(records.len(), [threads, 1], |index| encoder.encode(&records[index].1))?)
+            {
                 let tokens = tokens.map_err(|error| place.error(error))?;
                 file.write_all(bytemuck::cast_slice(&tokens)).map_err(unwritable)?;
                 hash.update(bytemuck::cast_slice(&tokens));
@@ -195,17 +201,4 @@ impl Corpus {
         file.seek(SeekFrom::Start(range.start * size_of::<u32>() as u64))?;
         file.read_exact(bytemuck::cast_slice_mut(&mut tokens)).map(|()| tokens)
     }
-}
-
-fn encode_all(encoder: &Encoder, records: &[(Place<'_>, Record)], threads: usize) -> Vec<Result<Vec<u32>, Error>> {
-    thread::scope(|scope| {
-        let shares = records.chunks(records.len().div_ceil(threads).max(1));
-        let workers: Vec<_> = shares
-            .map(|share| scope.spawn(|| share.iter().map(|(_, record)| encoder.encode(record)).collect::<Vec<_>>()))
-            .collect();
-        workers
-            .into_iter()
-            .flat_map(|worker| worker.join().unwrap_or_else(|payload| std::panic::resume_unwind(payload)))
-            .collect()
-    })
 }

@@ -53,6 +53,13 @@ fn messages((name, value): (String, Value)) -> Result<Vec<Message>, String> {
         if take(&mut fields, &["tool_calls", "function_call"]).is_some_and(|(_, calls)| calls != Value::Array(vec![])) {
             return Err("tool calls cannot be trained on; write each as the text of its reply".into());
         }
+        if let Some((name, _)) =
+            take(&mut fields, &["reasoning_content", "reasoning", "thinking"]).filter(|(_, text)| *text != "")
+        {
+            return Err(format!(
+                "a message's {name:?} cannot be trained on; write it into the reply, between the model's tags"
+            ));
+        }
         if let Some((name, _)) = take(&mut fields, &["weight"]).filter(|(_, weight)| weight.as_f64() != Some(1.0)) {
             return Err(format!("a message's {name:?} is not supported; every reply counts alike"));
         }
