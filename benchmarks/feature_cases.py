@@ -269,8 +269,10 @@ def data_loading(setting: Setting) -> Iterator[Case]:
 def checkpoints(setting: Setting) -> Iterator[Case]:
     """Two steps on a few tokens, and a checkpoint after each."""
     import torch
+    from transformers import AutoTokenizer
 
     def theirs(folder: Path) -> None:
+        tokenizer = AutoTokenizer.from_pretrained(folder)
         model, out = reference(folder, dtype=torch.float32).requires_grad_(), setting.fresh()
         optimiser, ids = torch.optim.AdamW(model.parameters(), fused=True), tensor([random_ids(32)])
         for step in range(2):
@@ -280,6 +282,7 @@ def checkpoints(setting: Setting) -> Iterator[Case]:
                 torch.save([model.state_dict(), optimiser.state_dict()], file)
                 os.fsync(file.fileno())
         model.save_pretrained(out)
+        tokenizer.save_pretrained(out)
 
     file = setting.file("text.txt", setting.sentences(3))
     for name in ["narrow", "135M"]:

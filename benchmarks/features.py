@@ -15,7 +15,7 @@ import feature_cases
 import models
 from feature_cases import Call, Setting
 
-ENOUGH_SECONDS = 2
+ENOUGH_SECONDS, LONG_SECONDS = 2, 15
 MOST_RUNS = 15
 
 
@@ -31,11 +31,11 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def seconds(calls: dict[str, Call]) -> dict[str, float]:
-    """The median of each call. They take turns, and a slow one runs only once."""
+    """The median of each call. They take turns, and only a very slow one runs fewer than three times."""
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(MOST_RUNS):
         for name, call in calls.items():
-            if sum(samples[name]) < ENOUGH_SECONDS:
+            if sum(samples[name]) < (LONG_SECONDS if len(samples[name]) < 3 else ENOUGH_SECONDS):
                 start = time.perf_counter()
                 call()
                 samples[name].append(time.perf_counter() - start)
