@@ -109,7 +109,7 @@ def test_without_a_template_a_completion_follows_its_prompt(tmp_path, folder):
 def test_a_folder_gives_its_texts_whole_in_windows(tmp_path, tiny, capfd):
     data = tmp_path / "লেখা"
     (data / "more").mkdir(parents=True)
-    (data / "a.TXT").write_bytes(b"\xef\xbb\xbfone\r\ntwo\r\n")
+    (data / "a.TXT").write_bytes(b"\xef\xbb\xbfone\r\ntwo\r")
     (data / "more" / "b.md").write_text(BENGALI, encoding="utf-8")
     for name in ["empty.txt", ".hidden.txt", "picture.png"]:
         (data / name).write_bytes(b"" if name == "empty.txt" else b"\xff")

@@ -41,7 +41,7 @@ pub fn read_from<'files>(
         let not_text = |at: usize| Place { line: place.line + lines(&segment[..at]), ..place }.not_text();
         let text = str::from_utf8(segment).map_err(|error| not_text(error.valid_up_to()))?;
         text.find('\0').map_or(Ok(()), |at| Err(not_text(at)))?;
-        sink(place, Record::Text { text: text.replace("\r\n", "\n"), is_first, is_last })?;
+        sink(place, Record::Text { text: text.replace("\r\n", "\n").replace('\r', "\n"), is_first, is_last })?;
         if is_last {
             return Ok(());
         }
