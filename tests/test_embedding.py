@@ -90,10 +90,10 @@ def test_saved_settings_and_chat_templates(tmp_path, file, settings, has_templat
     base = save(tmp_path / "base", config_of("qwen3", vocab_size=VOCABULARY + 2), kind=AutoModel, tokenizer=tokenizer)
     edit_json(save_pipeline(tmp_path / "model", base, Normalize()) / file, **settings)
     ours, theirs = monojog.Model(tmp_path / "model"), SentenceTransformer(str(tmp_path / "model"))
+    texts = [*TEXTS, " ".join(sentences(900))]
     for prompt in ["", "Why "]:
-        assert (
-            relative_error(ours.embed(TEXTS, prompt=prompt, truncate=True), theirs.encode(TEXTS, prompt=prompt)) < 1e-4
-        )
+        expected = theirs.encode(texts, prompt=prompt)
+        assert relative_error(ours.embed(texts, prompt=prompt, truncate=True), expected) < 1e-4
     edit_json(tmp_path / "model/sentence_bert_config.json", processing_kwargs={"text": {"add_special_tokens": False}})
     with pytest.raises(ValueError, match="add_special_tokens is not supported"):
         monojog.Model(tmp_path / "model").embed("a")
@@ -149,6 +149,10 @@ def test_too_long_a_text_is_refused_unless_it_may_be_cut(tmp_path, bert):
     assert relative_error(cut, SentenceTransformer(str(tmp_path)).encode(TEXTS)) < 1e-4
     refusal = run("embed", "-m", tmp_path, stdin=b"a\r\n\r\n" + b"a" * 99).stderr
     assert "line 3" in refusal and "--truncate" in refusal
+
+
+def test_too_many_texts_are_refused_before_they_are_read(bert):
+    assert "10000000 lines" in run("embed", "-m", bert, stdin=b"a\n" * 10_000_001).stderr
 
 
 @pytest.mark.parametrize(

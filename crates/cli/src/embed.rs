@@ -63,6 +63,8 @@ pub struct RerankArguments {
     model: ModelArguments,
 }
 
+const MOST_LINES: usize = 10_000_000;
+
 /// The lines of a file that are not blank.
 struct Lines<'a> {
     file: &'a Path,
@@ -73,7 +75,8 @@ struct Lines<'a> {
 impl<'a> Lines<'a> {
     fn new(file: &'a Path, text: &'a str) -> Result<Self> {
         let (numbers, texts): (Vec<_>, Vec<_>) =
-            (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty()).unzip();
+            (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty()).take(MOST_LINES + 1).unzip();
+        ensure!(texts.len() <= MOST_LINES, "{} is over the limit of {MOST_LINES} lines", file.display());
         ensure!(!texts.is_empty(), "{} has no text", file.display());
         if numbers[numbers.len() - 1] > numbers.len() {
             terminal::note("Blank lines are left out; --json gives the line of each result.");

@@ -27,13 +27,55 @@ pub struct Limit {
     pub cuts_start: bool,
 }
 
+/// The encoding of as much of `text` as decides what `limit` keeps: twice its tokens, and more than `beside`.
+fn enough_of<T, E>(
+    text: &str,
+    limit: Option<Limit>,
+    beside: usize,
+    encode: impl Fn(&str) -> Result<(usize, T), E>,
+) -> Result<T, E> {
+    const BYTES_PER_TOKEN: usize = 8;
+    const MARGIN: usize = 256;
+    let wanted = limit.map_or(usize::MAX, |limit| limit.tokens.saturating_mul(2).saturating_add(beside + MARGIN));
+    let mut bytes = wanted.saturating_mul(BYTES_PER_TOKEN);
+    loop {
+        // The cut falls before a space, so every word is whole.
+        let part = match limit {
+            _ if bytes >= text.len() => text,
+            Some(Limit { cuts_start: true, .. }) => {
+                let start = text.floor_char_boundary(text.len() - bytes);
+                &text[text[..start].rfind(' ').unwrap_or(0)..]
+            }
+            _ => {
+                let end = text.floor_char_boundary(bytes);
+                &text[..text[end..].find(' ').map_or(end, |space| end + space)]
+            }
+        };
+        let (tokens, encoding) = encode(part)?;
+        if tokens >= wanted || part.len() == text.len() {
+            return Ok(encoding);
+        }
+        bytes = part.len().saturating_mul(4);
+    }
+}
+
 impl Tokenizer {
     /// With a `limit`, tokens past it are taken from the longer text.
     pub fn encode_input(&self, first: &str, second: Option<&str>, limit: Option<Limit>) -> Result<Input, Error> {
         let encode = || {
-            let [first, second] =
-                [Some(first), second].map(|text| text.map(|text| self.inner.encode_fast(text, false)).transpose());
-            let (first, second) = (first?.unwrap_or_default(), second?);
+            let start = |text, beside| {
+                enough_of(text, limit, beside, |part| {
+                    self.inner.encode_fast(part, false).map(|part| (part.len(), part))
+                })
+            };
+            let (first, second) = match second {
+                None => (start(first, 0)?, None),
+                Some(second) => {
+                    let first = self.inner.encode_fast(first, false)?;
+                    let second = start(second, first.len())?;
+                    (first, Some(second))
+                }
+            };
             let added = self.inner.get_post_processor().map_or(0, |adds| adds.added_tokens(second.is_some()));
             let max_length = limit.map_or(usize::MAX, |limit| limit.tokens).saturating_sub(added).max(1);
             let is_truncated = first.len() + second.as_ref().map_or(0, Encoding::len) > max_length;
@@ -59,7 +101,7 @@ impl Tokenizer {
             let turns = [Message::system(instruction), Message::user(text)].map(|turn| turn.for_template());
             self.encode_bare(&template.render(&turns[usize::from(instruction.is_empty())..], &[], to_be_answered)?)
         };
-        let mut ids = encode(text)?;
+        let mut ids = enough_of(text, limit, 0, |part| encode(part).map(|ids| (ids.len(), ids)))?;
         let Some(Limit { tokens, cuts_start }) = limit.filter(|limit| ids.len() > limit.tokens) else {
             return Ok(Input { ids, ..Input::default() });
         };

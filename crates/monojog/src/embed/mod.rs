@@ -14,6 +14,7 @@ pub use rerank::{Ranking, RerankOptions};
 use serde::Serialize;
 
 use crate::infer::Task;
+use crate::load::available_memory;
 use crate::{Array, Error, Model, Prompt};
 
 /// The model that `monojog embed` runs unless told otherwise. It knows some fifty languages.
@@ -48,6 +49,11 @@ pub struct Embeddings {
     pub warnings: Vec<String>,
 }
 
+/// About what a short text takes until it is run.
+const BYTES_PER_INPUT: usize = 256;
+/// Below this, the system is not asked what is free.
+const BYTES_ALWAYS_FREE: usize = 16 << 20;
+
 impl Model {
     /// A vector for each text, or list of token ids. Each is the one that it would get alone.
     pub fn embed(&self, texts: &[Prompt<'_>], options: &EmbedOptions) -> Result<Embeddings, Error> {
@@ -66,6 +72,11 @@ impl Model {
         let width = options.dimensions.unwrap_or(pipeline.width);
         Error::unless((1..=pipeline.width).contains(&width), || {
             format!("dimensions is {width}, but must be from 1 to {}", pipeline.width)
+        })?;
+        let needed = texts.len() * (size_of::<f32>() * width + BYTES_PER_INPUT);
+        Error::unless(needed < BYTES_ALWAYS_FREE || needed <= available_memory(), || {
+            let [needed, free] = [needed, available_memory()].map(|bytes| bytes / 1_000_000);
+            format!("{} vectors need {needed} MB, and {free} MB are free; embed fewer at a time", texts.len())
         })?;
         let prompt = pipeline.prompt(options.prompt_name.as_deref(), options.prompt.as_deref())?;
         let skipped =

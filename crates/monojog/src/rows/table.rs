@@ -1,5 +1,6 @@
 //! CSV files, with any of the usual separators and with anything above their header.
 
+use std::collections::HashSet;
 use std::io::{self, BufRead, Read};
 use std::path::Path;
 
@@ -49,12 +50,10 @@ fn find_header(reader: &mut impl BufRead, file: &Path, wanted: &Header) -> Resul
                 cells_of(earlier, separator).iter().filter(|cell| !cell.trim().is_empty()).count() == names.len()
             };
             if above.iter().rev().take_while(is_as_full).count() <= usize::from(names.len() == 1) {
-                let repeated = names
-                    .iter()
-                    .enumerate()
-                    .find(|(index, name)| !name.trim().is_empty() && names[..*index].contains(name));
+                let mut seen = HashSet::new();
+                let repeated = names.iter().find(|name| !name.trim().is_empty() && !seen.insert(*name));
                 return match repeated {
-                    Some((_, name)) => Err(place.error(format!("two columns are called {name:?}"))),
+                    Some(name) => Err(place.error(format!("two columns are called {name:?}"))),
                     None => Ok((line, separator, names)),
                 };
             }
