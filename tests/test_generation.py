@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import monojog
 from checkpoints import END, edit_json, random_ids, save_llama, save_reciter
@@ -39,12 +39,29 @@ def test_the_models_own_stop_strings_give_way_to_the_requests(tmp_path):
     recite(tmp_path, [*b"abcdef"])
     edit_json(tmp_path / "generation_config.json", stop_strings=["cd"])
     model = monojog.Model(tmp_path)
-    assert [model.generate("a", max_tokens=5, stop=stop).text for stop in [None, "e"]] == ["b", "bcd"]
+    assert [model.generate("a", max_tokens=5, stop=stop).text for stop in [None, "e", []]] == ["b", "bcd", "bcdef"]
+
+
+def test_a_stop_string_may_spell_a_special_token(tmp_path):
+    model = recite(tmp_path, [*b"ab", END, *b"cd"])
+    reply = model.generate("a", max_tokens=4, ignore_eos=True, stop=model.decode([END]))
+    assert (reply.text, reply.tokens, reply.finish_reason) == ("b", [ord("b"), END], "stop")
+
+
+def test_a_stop_string_ends_a_beam():
+    name, prompt = "distilbert/distilgpt2", "The capital of France is"
+    tokenizer, model = AutoTokenizer.from_pretrained(name), monojog.Model(name, dtype="f32")
+    theirs, ids = AutoModelForCausalLM.from_pretrained(name), tokenizer(prompt, return_tensors="pt")
+    for stop in [".", " the", " of"]:
+        expected = theirs.generate(**ids, num_beams=4, max_new_tokens=24, stop_strings=stop, tokenizer=tokenizer)
+        assert model.generate(prompt, num_beams=4, max_tokens=24, stop=stop).tokens == expected[0, 5:].tolist()
 
 
 def test_thinking_is_refused_without_a_template(tiny):
     with pytest.raises(ValueError, match="thinking"):
         monojog.Model(tiny).generate("a", thinking=False)
+    with pytest.raises(ValueError, match="thinking"):
+        monojog.Model(tiny).encode("a", thinking=False)
 
 
 def test_seeds_and_the_models_own_defaults(folder):

@@ -204,7 +204,7 @@ def test_special_tokens_wherever_they_are_kept(folder, absent, config, older):
 def test_a_long_text_gets_the_ids_of_the_reference(name):
     reference = AutoTokenizer.from_pretrained(name)
     awkward = [" ", "  ", "\n", "\r\n", "\t", "'s", "23", "ি", "্", "\u200d", "\u09df", "e\u0301", "🙂", "İ", "\u3000"]
-    pieces = [*(ENGLISH + BENGALI).split(), *awkward, *reference.all_special_tokens[:3]]
+    pieces = [*(ENGLISH + BENGALI).split(), *awkward, "\u09fd", *reference.all_special_tokens[:3]]
     text = "".join(random.Random(0).choices(pieces, k=150_000))
     expected = Tokenizer.from_pretrained(name)
     expected.no_truncation()

@@ -18,18 +18,23 @@ pub fn is_leftover(path: &Path) -> bool {
 
 /// What the private names for `target` start with. Those in `folder` whose writers were killed are removed first.
 fn sweep(folder: &Path, target: &Path) -> String {
-    let prefix = format!("{PRIVATE}{:08x}-", xxh3_64(target.as_os_str().as_encoded_bytes()) as u32);
+    let below = PathBuf::from_iter(target.strip_prefix(folder).unwrap_or(target));
+    let prefix = format!("{PRIVATE}{:08x}-", xxh3_64(below.as_os_str().as_encoded_bytes()) as u32);
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-        if entry.file_name().as_encoded_bytes().starts_with(prefix.as_bytes()) && lock(&entry.path()).is_some() {
+        if entry.file_name().as_encoded_bytes().starts_with(prefix.as_bytes())
+            && let Ok(held) = File::open(entry.path())
+            && held.try_lock().is_ok()
+        {
             let _ = fs::remove_dir_all(entry.path()).or_else(|_| fs::remove_file(entry.path()));
         }
     }
     prefix
 }
 
-/// Marks a private file or folder as in use, where the system can.
-fn lock(path: &Path) -> Option<File> {
-    File::open(path).ok().filter(|file| file.try_lock().is_ok())
+/// Marks what was just made at `path` as in use, where the system can. False if another writer swept it away first.
+fn claim(opened: Option<&File>, path: &Path) -> bool {
+    let _ = opened.map(File::lock);
+    path.exists()
 }
 
 /// Has `write` fill a private file beside `path`, and then renames it. A pipe or a device is written directly.
@@ -47,10 +52,11 @@ pub fn write_file(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<
         let target = path.canonicalize().or_else(|_| std::path::absolute(path))?;
         let folder = target.parent().unwrap_or(&target);
         fs::metadata(folder)?;
-        let private = tempfile::Builder::new()
-            .prefix(&sweep(folder, &target))
-            .make_in(folder, |private| File::create_new(private))?;
-        let _ = private.as_file().try_lock();
+        let private = tempfile::Builder::new().prefix(&sweep(folder, &target)).make_in(folder, |private| {
+            let file = File::create_new(private)?;
+            // That error has another name tried.
+            if claim(Some(&file), private) { Ok(file) } else { Err(io::ErrorKind::AlreadyExists.into()) }
+        })?;
         existing.iter().try_for_each(|metadata| private.as_file().set_permissions(metadata.permissions()))?;
         fill(private.as_file())?;
         private.as_file().sync_all()?;
@@ -79,9 +85,14 @@ impl NewFolder {
     pub fn adding_to(path: &Path) -> Result<Self, Error> {
         let target = std::path::absolute(path).map_err(Error::io(path))?;
         let nearest = target.ancestors().find(|folder| folder.exists()).unwrap_or(&target);
-        let private =
-            tempfile::Builder::new().prefix(&sweep(nearest, &target)).tempdir_in(nearest).map_err(Error::io(path))?;
-        Ok(Self { _lock: lock(private.path()), private, target })
+        let prefix = sweep(nearest, &target);
+        loop {
+            let private = tempfile::Builder::new().prefix(&prefix).tempdir_in(nearest).map_err(Error::io(path))?;
+            let lock = File::open(private.path()).ok();
+            if claim(lock.as_ref(), private.path()) {
+                return Ok(Self { _lock: lock, private, target });
+            }
+        }
     }
 
     /// Where to write one of its files.
@@ -115,5 +126,31 @@ impl NewFolder {
             names.iter().try_for_each(|name| fs::rename(private.join(name), target.join(name)))
         };
         move_all().map_err(Error::io(target))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn writers_of_one_file_do_not_sweep_each_other_away() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("shared");
+        let write = || (0..300).for_each(|_| write_file(&path, |file| file.write_all(b"whole")).unwrap());
+        std::thread::scope(|scope| (0..4).for_each(|_| _ = scope.spawn(write)));
+        assert_eq!(fs::read(&path).unwrap(), b"whole");
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
+    }
+
+    #[test]
+    #[cfg(unix)]
+    fn a_leftover_is_swept_however_its_target_is_spelled() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut killed = NewFolder::start(&folder.path().join("")).unwrap();
+        killed.private.disable_cleanup(true);
+        assert!(NewFolder::start(folder.path()).is_err());
+        drop(killed);
+        assert!(NewFolder::start(folder.path()).is_ok());
     }
 }

@@ -41,7 +41,7 @@ pub struct SamplingArguments {
     seed: Option<u64>,
     /// End the reply before this text; may be repeated
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    stop: Vec<String>,
+    stop: Option<Vec<String>>,
     /// Search with N beams in place of sampling; 1 turns the model's own search off
     #[arg(long, value_name = "N")]
     num_beams: Option<usize>,

@@ -67,6 +67,7 @@ impl Model {
         let options = GenerateOptions {
             temperature: Some(0.0),
             ignore_eos: true,
+            stop: Some(Vec::new()),
             no_speculation: true,
             num_beams: Some(1),
             max_tokens: Some(usize::MAX),

@@ -86,6 +86,13 @@ impl Model {
         options: &GenerateOptions,
     ) -> Result<monojog_text::Input, Error> {
         let (tools, tokens) = (&options.tools, self.info.context);
+        if !matches!(prompt, Prompt::Chat(_)) || !self.has_chat_template() {
+            Error::unless(tools.is_empty(), || "tools need a conversation and a chat template".into())?;
+            // A model with no template has no reasoning to switch off.
+            Error::unless(options.thinking.is_none_or(|is_on| !is_on && !self.has_chat_template()), || {
+                "thinking is a switch of the chat template, so it needs one and a conversation".into()
+            })?;
+        }
         let whole = |ids| monojog_text::Input { ids, ..Default::default() };
         match prompt {
             Prompt::Tokens(ids) if options.truncate && ids.len() > tokens => {

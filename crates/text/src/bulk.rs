@@ -10,8 +10,12 @@ pub const BYTES_PER_ENTRY: usize = 12;
 pub struct Bulk(tokenizers_bulk::Tokenizer);
 
 impl Bulk {
-    /// None if `tokenizer` has a part that this library lacks.
+    /// None if `tokenizer` has a part that this library lacks, or BERT's parts, for which it has other tables of Unicode.
     pub fn of(tokenizer: &tokenizers::Tokenizer) -> Option<Self> {
+        let front = serde_json::to_string(&(tokenizer.get_normalizer(), tokenizer.get_pre_tokenizer())).ok()?;
+        if front.contains(r#""type":"Bert"#) {
+            return None;
+        }
         let load = || tokenizers_bulk::from_str(&tokenizer.to_string(false)?);
         contain(|| Ok(load().ok())).ok().flatten().map(Self)
     }

@@ -1,17 +1,24 @@
 //! Ending a reply at a given text, which may span tokens.
 
 use std::mem;
+use std::sync::Arc;
 
 /// Passes text on, less whatever may yet turn out to be the start of a stop string.
+#[derive(Clone)]
 pub struct StopStrings {
-    stops: Vec<String>,
+    stops: Arc<[String]>,
     held: String,
 }
 
 impl StopStrings {
     /// Watches for `stops`, none of which may be empty.
     pub fn new(stops: Vec<String>) -> Self {
-        Self { stops, held: String::new() }
+        Self { stops: stops.into(), held: String::new() }
+    }
+
+    /// Whether there is nothing to watch for.
+    pub fn is_empty(&self) -> bool {
+        self.stops.is_empty()
     }
 
     /// The text that is now safe to show, and whether a stop string has ended the reply.

@@ -9,6 +9,7 @@ const HELD_BYTES: usize = 3;
 
 /// Decodes a reply token by token. It holds back only the bytes of an unfinished character, and leaves out special
 /// tokens.
+#[derive(Clone)]
 pub struct TextStream {
     tokenizer: Arc<Tokenizer>,
     held: Vec<u8>,

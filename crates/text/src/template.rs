@@ -65,6 +65,9 @@ impl ChatTemplate {
         // Jinja drops a template's last line ending.
         let [for_tools, usual] = [for_tools, usual]
             .map(|source| source.strip_suffix("\r\n").or(source.strip_suffix('\n')).unwrap_or(source));
+        // A last brace would join the next tag.
+        let [for_tools, usual] = [for_tools, usual]
+            .map(|source| source.strip_suffix('{').map_or(source.into(), |start| format!("{start}{{{{ '{{' }}}}")));
         format!("{{% if tools %}}\n{for_tools}{{%+ else %}}\n{usual}{{%+ endif %}}")
     }
 

@@ -6,6 +6,7 @@
 use std::sync::Arc;
 
 use monojog_cpu::Softmax;
+use monojog_text::{StopStrings, TextStream};
 
 use super::sampler::likeliest;
 use super::sequence::Sequence;
@@ -38,6 +39,8 @@ pub struct Beams {
 struct Hypothesis {
     score: f32,
     tokens: Vec<(u32, Option<Logprobs>)>,
+    /// Follows its text, if there are stop strings.
+    watch: Option<(TextStream, StopStrings)>,
 }
 
 pub struct Search {
@@ -53,10 +56,12 @@ pub struct Search {
 
 impl Search {
     pub fn new(generation: Generation, beams: Beams) -> Self {
+        let watches = !generation.stops.is_empty() && generation.reasoning.is_none();
+        let watch = generation.text.clone().filter(|_| watches).map(|text| (text, generation.stops.clone()));
         Self {
             generation,
             beams,
-            running: vec![Hypothesis::default()],
+            running: vec![Hypothesis { watch, ..Hypothesis::default() }],
             finished: Vec::new(),
             followers: Arc::default(),
         }
@@ -81,7 +86,12 @@ impl Search {
         let (length, mut running, mut parents) = (generated + 1, Vec::new(), Vec::new());
         let per_token = |score: f32, length: usize| score / (length as f32).powf(length_penalty);
         for (rank, &(score, beam, token)) in candidates.iter().take(kept).enumerate() {
-            let ends = generation.end_tokens.contains(&token) || length == generation.most_tokens;
+            let mut watch = self.running[beam].watch.clone();
+            let is_stopped = match &mut watch {
+                Some((text, stops)) => stops.push(&text.push(token)?).1,
+                None => false,
+            };
+            let ends = is_stopped || generation.end_tokens.contains(&token) || length == generation.most_tokens;
             if if ends { rank >= count } else { running.len() == count } {
                 continue;
             }
@@ -89,9 +99,9 @@ impl Search {
                 own_logits[beam].as_ref().map(|logits| generation.score(logits, token, softmax)).transpose()?;
             let tokens = [&self.running[beam].tokens[..], &[(token, logprobs)]].concat();
             if ends {
-                self.finished.push(Hypothesis { score: per_token(score, length), tokens });
+                self.finished.push(Hypothesis { score: per_token(score, length), tokens, watch });
             } else {
-                running.push(Hypothesis { score, tokens });
+                running.push(Hypothesis { score, tokens, watch });
                 parents.push(beam);
             }
         }

@@ -79,8 +79,8 @@ pub struct GenerateOptions {
     /// Makes sampling repeatable. By default each request draws its own.
     pub seed: Option<u64>,
     /// The reply ends before the first of these: at most 256, of at most 4,096 bytes each. They never cut a
-    /// call, or JSON of a schema.
-    pub stop: Vec<String>,
+    /// call, or JSON of a schema. The default is the model's.
+    pub stop: Option<Vec<String>>,
     /// Searches with this many beams, from 1 to 32, in place of sampling. The reply then comes all at once.
     pub num_beams: Option<usize>,
     /// Whether a model that can reason before it answers does so.
@@ -167,7 +167,7 @@ impl GenerateOptions {
         ];
         rules.into_iter().try_for_each(|(holds, rule)| Error::unless(holds, || rule.into()))?;
         let fits = |stop: &String| (1..=LONGEST_STOP_STRING).contains(&stop.len());
-        Error::unless(self.stop.len() <= MOST_STOP_STRINGS && self.stop.iter().all(fits), || {
+        Error::unless(self.stop.iter().all(|stops| stops.len() <= MOST_STOP_STRINGS && stops.iter().all(fits)), || {
             format!("there can be at most {MOST_STOP_STRINGS} stop strings, each of 1 to {LONGEST_STOP_STRING} bytes")
         })
     }

@@ -24,11 +24,7 @@ impl Model {
         let is_chat = matches!(prompt, Prompt::Chat(_)) && self.has_chat_template();
         options.check()?;
         self.check_kind("generate", &[Kind::Decoder, Kind::EncoderDecoder])?;
-        Error::unless(is_chat || options.tools.is_empty(), || "tools need a conversation and a chat template".into())?;
-        Error::unless(is_chat || options.thinking.is_none(), || {
-            "thinking is a switch of the chat template, so it needs one and a conversation".into()
-        })?;
-        if !options.stop.is_empty() {
+        if options.stop.as_ref().is_some_and(|stop| !stop.is_empty()) {
             self.tokenizer()?;
         }
         crate::model::check_ids(
@@ -58,6 +54,14 @@ impl Model {
         let mut end_tokens = self.defaults.end_tokens.clone();
         end_tokens.extend(end_of_turn().filter(|_| is_chat));
         end_tokens.retain(|_| !options.ignore_eos);
+        let stop = if options.schema.is_some() { &[] } else { options.stop.as_deref().unwrap_or(&self.defaults.stop) };
+        // The text leaves special tokens out, so a stop string that spells one is an end token.
+        if let Some(tokenizer) = &self.tokenizer {
+            end_tokens
+                .extend(stop.iter().filter_map(|stop| tokenizer.token_id(stop)).filter(|&id| tokenizer.is_special(id)));
+            end_tokens.sort_unstable();
+            end_tokens.dedup();
+        }
         // Some models have more output rows than their tokenizer has tokens.
         let choices = self.tokenizer.as_ref().map_or(usize::MAX, |tokenizer| tokenizer.vocabulary());
         let seed = options.seed.unwrap_or_else(|| fastrand::u64(..));
@@ -65,7 +69,6 @@ impl Model {
         // The rules could leave a grammar no token, or force an end that is to be ignored.
         let rules = if grammar.is_some() { Rules::default() } else { self.defaults.rules.clone() };
         let rules = if options.ignore_eos { Rules { last: Vec::new(), ..rules } } else { rules };
-        let stop = if options.stop.is_empty() { &self.defaults.stop } else { &options.stop };
         let before = if is_chat || !input.source.is_empty() { &[][..] } else { ids };
 
         let start = |index: usize| {
@@ -73,7 +76,7 @@ impl Model {
             let generation = Generation {
                 sampler: Sampler::new(self.level, sampling, seed, choices, options.logit_bias.clone()),
                 text: self.tokenizer.clone().map(|tokenizer| TextStream::new(tokenizer, before)).transpose()?,
-                stops: StopStrings::new(if options.schema.is_some() { Vec::new() } else { stop.clone() }),
+                stops: StopStrings::new(stop.into()),
                 end_tokens: end_tokens.clone(),
                 rules: rules.clone(),
                 generated: 0,

@@ -107,7 +107,9 @@ impl Defaults {
             samples: generation.flag("do_sample")?.unwrap_or(false),
             end_tokens: [config.token_ids("eos_token_id")?, generation.token_ids("eos_token_id")?].concat(),
         };
-        GenerateOptions { stop: defaults.stop.clone(), ..Default::default() }.check().map(|()| defaults)
+        let stops = GenerateOptions { stop: Some(defaults.stop.clone()), ..Default::default() };
+        stops.check().map_err(|cause| generation.problem("stop_strings", format!("is refused: {cause}")))?;
+        Ok(defaults)
     }
 
     /// The settings for one request. Asking for any part of sampling turns it on.

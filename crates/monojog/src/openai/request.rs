@@ -129,7 +129,7 @@ fn take_sampling(fields: &mut Fields, options: &mut GenerateOptions) -> Result<(
     options.truncate = fields.flag("truncate")?.unwrap_or(options.truncate);
     options.num_beams = fields.count("num_beams")?.or(options.num_beams);
     match fields.take_any("stop") {
-        Some(Value::String(stop)) => options.stop = vec![stop],
+        Some(Value::String(stop)) => options.stop = Some(vec![stop]),
         Some(stops) => {
             options.stop =
                 serde_json::from_value(stops).map_err(|_| wrong("stop", "it must be a string or a list of them"))?

@@ -87,10 +87,8 @@ pub fn generate_options(keywords: Option<&Bound<'_, PyDict>>) -> PyResult<Genera
             name @ "seed" => options.seed = extract(&value, name, WHOLE)?,
             name @ "ignore_eos" => options.ignore_eos = extract(&value, name, "a bool")?,
             name @ "no_speculation" => options.no_speculation = extract(&value, name, "a bool")?,
-            "stop" if value.is_instance_of::<PyString>() => options.stop = vec![value.extract()?],
-            name @ "stop" => {
-                options.stop = extract::<Option<_>>(&value, name, "a str or a list of them")?.unwrap_or_default()
-            }
+            "stop" if value.is_instance_of::<PyString>() => options.stop = Some(vec![value.extract()?]),
+            name @ "stop" => options.stop = extract::<Option<_>>(&value, name, "a str or a list of them")?,
             name => return Err(PyTypeError::new_err(format!("unexpected keyword argument '{name}'"))),
         }
     }

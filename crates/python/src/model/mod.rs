@@ -111,7 +111,9 @@ impl Model {
     fn encode(&self, text: &Bound<'_, PyAny>, options: Option<&Bound<'_, PyDict>>) -> PyResult<Vec<u32>> {
         let (prompt, options) = (owned_prompt(text)?, generate_options(options)?);
         let ids = text.py().detach(|| match &prompt {
-            OwnedPrompt::Text(text) if !options.truncate => self.engine.encode(text),
+            OwnedPrompt::Text(text) if !options.truncate && options.tools.is_empty() && options.thinking.is_none() => {
+                self.engine.encode(text)
+            }
             other => self.engine.prompt_ids_with(other.borrow(), &options),
         });
         ids.map_err(exception)
