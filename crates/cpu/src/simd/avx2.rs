@@ -248,18 +248,18 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn enter<T>(self, body: impl FnOnce() -> T) -> T {
         // SAFETY: `detect` found these features.
         unsafe { if VNNI { with_avx2_vnni(body) } else { with_avx2(body) } }
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn total_nibbles(self, sum: Halves) -> Halves {
         if VNNI { sum } else { self.dot_halves(sum, self.splat(ONES), self.zero()) }
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn transpose(self, square: &mut [Halves; LANES]) {
         let before = *square;
         for (half, rows) in square.chunks_exact_mut(8).enumerate() {
@@ -271,12 +271,12 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn narrow_bf16(self, first: Halves, second: Halves) -> Halves {
         [self.pack_bf16(first), self.pack_bf16(second)]
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn narrow_f16(self, first: Halves, second: Halves) -> Halves {
         [self.pack_f16(first), self.pack_f16(second)]
     }

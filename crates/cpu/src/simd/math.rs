@@ -12,7 +12,7 @@ pub const EXP2_FOR_F32: [f32; 6] = [0.001_867_129_8, 0.009_017_031, 0.055_799_91
 /// Its relative error of 1e-4 is a twentieth of the rounding to bf16 that follows.
 pub const EXP2_FOR_BF16: [f32; 4] = [0.077_066_414, 0.227_645_68, 0.695_116_64, 1.0];
 
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 fn polynomial<S: Simd, const TERMS: usize>(simd: S, coefficients: [f32; TERMS], x: S::Vector) -> S::Vector {
     let mut sum = simd.splat(coefficients[0]);
     for &coefficient in &coefficients[1..] {
@@ -22,13 +22,13 @@ fn polynomial<S: Simd, const TERMS: usize>(simd: S, coefficients: [f32; TERMS], 
 }
 
 /// 2ˣ for x below 256: exactly 1 at 0, exactly 0 at -∞, and NaN at NaN.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 pub fn exp2<S: Simd, const TERMS: usize>(simd: S, fit: [f32; TERMS], x: S::Vector) -> S::Vector {
     simd.scale(polynomial(simd, fit, simd.fraction(x)), x)
 }
 
 /// (e²ˣ - 1) / (e²ˣ + 1), with the numerator formed so that it keeps its precision near 0.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 pub fn tanh<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
     const EXP2_LESS_ONE: [f32; 7] =
         [0.000_153_533_62, 0.001_339_887_5, 0.009_618_437, 0.055_503_324, 0.240_226_48, LN_2, 0.0];
@@ -41,14 +41,14 @@ pub fn tanh<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
 }
 
 /// x / (1 + 2^exponent).
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 fn gate<S: Simd>(simd: S, x: S::Vector, exponent: S::Vector) -> S::Vector {
     let power = exp2(simd, EXP2_FOR_F32, simd.min(simd.splat(200.0), exponent));
     simd.div(x, simd.add(simd.splat(1.0), power))
 }
 
 /// |x|, Φ(-|x|) and e^(-x²/2). The tail is from Abramowitz and Stegun's 7.1.26, which is within 1e-7.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 fn normal_tail<S: Simd>(simd: S, x: S::Vector) -> [S::Vector; 3] {
     const HALF_ERFC: [f32; 6] = [0.530_702_7, -0.726_576, 0.710_706_9, -0.142_248_36, 0.127_414_8, 0.0];
     let one = simd.splat(1.0);
@@ -59,7 +59,7 @@ fn normal_tail<S: Simd>(simd: S, x: S::Vector) -> [S::Vector; 3] {
 }
 
 /// relu(x) - |x|·Φ(-|x|).
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 fn gelu<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
     let [magnitude, tail, _] = normal_tail(simd, x);
     simd.sub(simd.max(simd.zero(), x), simd.mul(magnitude, tail))
@@ -70,13 +70,13 @@ const TANH_SLOPE: f32 = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
 const TANH_CUBE: f32 = 0.044_715;
 
 /// The exponent of its [`gate`].
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 fn tanh_exponent<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
     const SLOPE: f32 = -TANH_SLOPE * LOG2_E;
     simd.mul(x, polynomial(simd, [TANH_CUBE * SLOPE, SLOPE], simd.mul(x, x)))
 }
 
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 pub fn activate<S: Simd, const N: usize>(simd: S, activation: Activation, mut run: [S::Vector; N]) -> [S::Vector; N] {
     // The choice is made once, outside the loop, so that the vectors' long chains of operations interleave.
     macro_rules! each {
@@ -98,7 +98,7 @@ pub fn activate<S: Simd, const N: usize>(simd: S, activation: Activation, mut ru
 }
 
 /// x·sigmoid(u) and its slope, from the exponent of its [`gate`] and the slope of u.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 fn gate_with_slope<S: Simd>(simd: S, x: S::Vector, exponent: S::Vector, inner_slope: S::Vector) -> [S::Vector; 2] {
     let sigmoid = gate(simd, simd.splat(1.0), exponent);
     let y = simd.mul(x, sigmoid);
@@ -106,7 +106,7 @@ fn gate_with_slope<S: Simd>(simd: S, x: S::Vector, exponent: S::Vector, inner_sl
 }
 
 /// What [`activate`] gives, and its derivative.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 pub fn activate_with_slope<S: Simd, const N: usize>(
     simd: S,
     activation: Activation,
@@ -143,7 +143,7 @@ pub fn activate_with_slope<S: Simd, const N: usize>(
 }
 
 /// The `numbers` of a row from column `first` on, with zeros where dropout strikes.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 pub fn drop_out<S: Simd>(simd: S, pattern: RowDropout, first: usize, numbers: S::Vector) -> S::Vector {
     let mut line = simd.line(numbers);
     for (number, lane) in line.0.iter_mut().zip(0..LANES as u32) {

@@ -130,39 +130,39 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn even_f16(self, pairs: Self::Vector) -> Self::Vector;
 
     /// `sum` plus `weights` times one `word`: a number, or if they are `PAIRS`, two of bf16.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn multiply_word<const PAIRS: bool>(self, weights: Self::Vector, word: f32, sum: Self::Vector) -> Self::Vector {
         if PAIRS { self.dot_bf16(weights, self.splat(word), sum) } else { self.mul_add(weights, self.splat(word), sum) }
     }
 
     /// Unsigned bytes as signed ones that are 128 less.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn centre_bytes(self, _bytes: Self::Vector) -> Self::Vector {
         unreachable!("only a level with signed products centres bytes")
     }
 
     /// The odd unsigned bytes, as i16.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn odd_bytes(self, bytes: Self::Vector) -> Self::Vector {
         self.and(self.shift_right(bytes, 8), 0x00ff_00ff)
     }
 
     /// As [`dot_bytes`](Self::dot_bytes) for weights below 16, into a sum of at most eight calls that is of use only to
     /// [`total_nibbles`](Self::total_nibbles).
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn dot_nibbles(self, weights: Self::Vector, word: f32, sum: Self::Vector) -> Self::Vector {
         self.dot_bytes(weights, word, sum)
     }
 
     /// Such a sum, as i32.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn total_nibbles(self, sum: Self::Vector) -> Self::Vector {
         sum
     }
 
     /// As [`dot_bytes`](Self::dot_bytes) for two words of two rows, and for the first or the second `half` of the outputs. The lanes of
     /// `sum` are the two rows' in turn.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn dot_byte_squares(
         self,
         _weights: [Self::Vector; 2],
@@ -174,19 +174,19 @@ pub trait Simd: Copy + Send + Sync + 'static {
     }
 
     /// The bf16 in the low half of each word, as f32.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn even_bf16(self, pairs: Self::Vector) -> Self::Vector {
         self.shift_left(pairs, 16)
     }
 
     /// The bf16 in the high half of each word, as f32.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn odd_bf16(self, pairs: Self::Vector) -> Self::Vector {
         self.and(pairs, 0xffff_0000)
     }
 
     /// Bit `i` is set where byte `i` is not zero.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn nonzero_bytes(self, bytes: [u8; LANES]) -> u16 {
         let mut line = Line::default();
         for (number, byte) in line.0.iter_mut().zip(bytes) {
@@ -196,19 +196,19 @@ pub trait Simd: Copy + Send + Sync + 'static {
     }
 
     /// `sum` plus the two products of each pair of bf16 numbers.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn dot_bf16(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector {
         dot_bf16_by_halves(self, a, b, sum)
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn zero(self) -> Self::Vector {
         self.splat(0.0)
     }
 
     /// # Safety
     /// 64 bytes must be readable at `from`, which need not be aligned.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn load<T>(self, from: *const T) -> Self::Vector {
         const { assert!(size_of::<Self::Vector>() == size_of::<Line>()) };
         // SAFETY: the caller vouches for the bytes, and any bytes are a vector.
@@ -217,19 +217,19 @@ pub trait Simd: Copy + Send + Sync + 'static {
 
     /// # Safety
     /// 64 bytes must be writable at `to`, which need not be aligned.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn store<T>(self, to: *mut T, vector: Self::Vector) {
         // SAFETY: the caller vouches for the bytes.
         unsafe { to.cast::<Self::Vector>().write_unaligned(vector) }
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn read(self, line: &Line) -> Self::Vector {
         // SAFETY: a line is 64 bytes.
         unsafe { self.load(line) }
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn line(self, vector: Self::Vector) -> Line {
         let mut line = Line::default();
         // SAFETY: a line is 64 bytes.
@@ -241,7 +241,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
     ///
     /// # Safety
     /// They must be readable at `from`, which need not be aligned.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn load_as(self, format: FloatFormat, from: *const u8) -> Self::Vector {
         // SAFETY: each arm reads 16 numbers.
         unsafe {
@@ -254,7 +254,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
     }
 
     /// A vector whose first bytes are the 16 `numbers` in `format`.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn encode(self, format: FloatFormat, numbers: Self::Vector) -> Self::Vector {
         match format {
             FloatFormat::F32 => numbers,
@@ -264,41 +264,41 @@ pub trait Simd: Copy + Send + Sync + 'static {
     }
 
     /// The sums of neighbouring lanes, or the `LARGEST` of each two: eight from `a`, then eight from `b`.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn fold_neighbours<const LARGEST: bool>(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
         let [even, odd] = self.deinterleave(a, b);
         if LARGEST { self.max(even, odd) } else { self.add(even, odd) }
     }
 
     /// Folds every four lanes into one: four from each vector in turn.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn fold_fours<const LARGEST: bool>(self, [a, b, c, d]: [Self::Vector; 4]) -> Self::Vector {
         self.fold_neighbours::<LARGEST>(self.fold_neighbours::<LARGEST>(a, b), self.fold_neighbours::<LARGEST>(c, d))
     }
 
     /// Lanes `i` and `i + 8` are the sum of the lanes of vector `i`, or the `LARGEST`. It costs less than a reduction for each.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn fold_eight<const LARGEST: bool>(self, [a, b, c, d, e, f, g, h]: [Self::Vector; 8]) -> Self::Vector {
         let (first, second) = (self.fold_fours::<LARGEST>([a, b, c, d]), self.fold_fours::<LARGEST>([e, f, g, h]));
         self.fold_fours::<LARGEST>([first, second, first, second])
     }
 
     /// The same for six rows.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn fold_rows<const LARGEST: bool>(self, [a, b, c, d, e, f]: &[Line; 6]) -> Self::Vector {
         let (e, f) = (self.read(e), self.read(f));
         self.fold_eight::<LARGEST>([self.read(a), self.read(b), self.read(c), self.read(d), e, f, e, f])
     }
 
     /// The first `count` lanes of `vector`, and `rest` in the others.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn keep_first(self, count: usize, vector: Self::Vector, rest: Self::Vector) -> Self::Vector {
         self.select(((1_u32 << count.min(LANES)) - 1) as u16, vector, rest)
     }
 }
 
 /// The stand-in for the BF16 instruction, with which every level can test the layouts made for it.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 fn dot_bf16_by_halves<S: Simd>(simd: S, a: S::Vector, b: S::Vector, sum: S::Vector) -> S::Vector {
     simd.mul_add(simd.even_bf16(a), simd.even_bf16(b), simd.mul_add(simd.odd_bf16(a), simd.odd_bf16(b), sum))
 }
@@ -307,7 +307,7 @@ fn dot_bf16_by_halves<S: Simd>(simd: S, a: S::Vector, b: S::Vector, sum: S::Vect
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
     ($(fn $name:ident($this:ident $(, $argument:ident: $type:ty)*) $(-> $result:ty)? $body:block)*) => {$(
-        #[inline(always)]
+        #[cfg_attr(optimised, inline(always))]
         #[allow(unused_unsafe, reason = "some intrinsics are safe")]
         fn $name($this $(, $argument: $type)*) $(-> $result)? {
             // SAFETY: `self` proves that the processor has the instructions, and none of them takes a pointer.

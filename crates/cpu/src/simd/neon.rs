@@ -36,7 +36,7 @@ macro_rules! instruction {
 }
 
 /// The same bits as another type of register.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 fn cast<From: Copy, To: Copy>(register: From) -> To {
     const { assert!(size_of::<From>() == size_of::<To>()) };
     // SAFETY: it is used only between vectors of one size, of which any bits are one.
@@ -224,23 +224,23 @@ impl<const DOT: bool, const MATRIX: bool> Simd for Neon<DOT, MATRIX> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn narrow_bf16(self, [a, b, c, d]: Quarters, [e, f, g, h]: Quarters) -> Quarters {
         [self.pack_bf16(a, b), self.pack_bf16(c, d), self.pack_bf16(e, f), self.pack_bf16(g, h)]
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn pair_bf16(self, even: Quarters, odd: Quarters) -> Quarters {
         let [a, b, c, d] = self.narrow_bf16(even, odd);
         self.interleave_halves([a, b, a, b], [c, d, c, d])[0]
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn narrow_f16(self, [a, b, c, d]: Quarters, [e, f, g, h]: Quarters) -> Quarters {
         [self.pack_f16(a, b), self.pack_f16(c, d), self.pack_f16(e, f), self.pack_f16(g, h)]
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn multiply_word<const PAIRS: bool>(self, weights: Quarters, word: f32, sum: Quarters) -> Quarters {
         if PAIRS && !MATRIX {
             let pair = word.to_bits();
@@ -258,7 +258,7 @@ impl<const DOT: bool, const MATRIX: bool> Simd for Neon<DOT, MATRIX> {
         each!(multiply, weights, sum)
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn dot_bytes(self, weights: Quarters, word: f32, sum: Quarters) -> Quarters {
         each!(|weights, sum| self.dot_quarter(weights, word, sum), weights, sum)
     }

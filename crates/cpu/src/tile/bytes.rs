@@ -32,7 +32,7 @@ pub enum Grouping {
 }
 
 impl Grouping {
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     pub const fn of(layout: Layout) -> Self {
         match layout.groups {
             None => Self::Rotated,
@@ -65,7 +65,7 @@ const WIDENED: u8 = 2;
 const HALVES_LINES: usize = 2 * ROW_LINES - 1;
 
 /// Runs `multiply` on `product`, with its left operand widened if the weights have a `form` that needs that.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 unsafe fn with_left<S: Simd>(simd: S, form: ByteForm, product: &mut Product, multiply: impl FnOnce(&mut Product)) {
     let (mut room, left) = (MaybeUninit::<[Line; 6 * HALVES_LINES]>::uninit(), product.left);
     if let (ByteDot::Small, ByteForm::Halves) = (S::BYTE_DOT, form) {
@@ -89,7 +89,7 @@ unsafe fn with_left<S: Simd>(simd: S, form: ByteForm, product: &mut Product, mul
     product.left = left;
 }
 
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 unsafe fn multiply_with<S: Simd>(
     simd: S,
     (kernels, layout): (&[[Kernel<S>; 3]; 6], Layout),
@@ -106,7 +106,7 @@ unsafe fn multiply_with<S: Simd>(
 
 /// As [`multiply`](super::multiply), where the left operand's words are signed bytes and the right's are those of a rotated row, and the
 /// lines are whole groups from the start of a block.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 pub unsafe fn multiply_bytes<S: Simd>(simd: S, product: &mut Product, bytes: &Bytes) {
     const ROTATED: usize = Coding::Rotated8 as usize;
     // SAFETY: as for `multiply`.
@@ -121,7 +121,7 @@ pub unsafe fn multiply_bytes<S: Simd>(simd: S, product: &mut Product, bytes: &By
 }
 
 /// The same for weights in any `layout` that have been widened.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 pub unsafe fn multiply_widened<S: Simd>(simd: S, product: &mut Product, layout: Layout, bytes: &Bytes) {
     /// The codings of one grouping and one form are then all alike, and where every form is unsigned, all are like `WIDEST`.
     const fn like<S: Simd, const LIKE: usize, const WIDEST: usize>() -> [[Kernel<S>; 3]; 6] {
@@ -149,13 +149,13 @@ pub unsafe fn multiply_widened<S: Simd>(simd: S, product: &mut Product, layout: 
 
 /// The same for up to [`CODED_ROWS`] rows, where the right operand is a block of a strip in `coding`. The lines are those
 /// that its bytes would fill, and unless there is only one, every panel is multiplied.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 pub unsafe fn multiply_codes<S: Simd>(simd: S, product: &mut Product, coding: Coding, bytes: &Bytes) {
     struct Choose<S>([usize; 2], PhantomData<S>);
     impl<S: Simd> ByCoding for Choose<S> {
         type Output = Kernel<S>;
 
-        #[inline(always)]
+        #[cfg_attr(optimised, inline(always))]
         fn run<const CODING: usize>(self) -> Kernel<S> {
             macro_rules! by_rows {
                 ($panels:tt) => {
@@ -196,7 +196,7 @@ unsafe fn kernel<S: Simd, const CODING: usize, const RIGHT: u8, const ROWS: usiz
         simd,
         product,
         first_panel,
-        #[inline(always)]
+        #[cfg_attr(optimised, inline(always))]
         // SAFETY: the caller of `multiply_bytes` vouches for every line and word.
         |tile, product| unsafe {
             let layout = const { Coding::ALL[CODING].layout() };
@@ -252,13 +252,13 @@ struct Codes {
 
 impl Codes {
     /// The lines in a run.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn lines(self) -> usize {
         if self.is_widened { RUN_WORDS * self.form.parts() } else { self.layout.bits }
     }
 
     /// Word `index` of the `run` at the start of a panel, or if it is widened, one `part` of that.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn bytes<S: Simd>(self, simd: S, run: Panels, index: usize, part: usize) -> S::Vector {
         // SAFETY: the caller vouches for the run.
         unsafe {
@@ -271,14 +271,14 @@ impl Codes {
     }
 
     /// What is multiplied of those `bytes`.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn part<S: Simd>(self, simd: S, bytes: S::Vector, part: usize) -> S::Vector {
         if self.is_widened { bytes } else { self.form.part(simd, bytes, part) }
     }
 }
 
 /// A row's entry among [`Bytes::scales`] or [`Bytes::sums`], in every lane.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 unsafe fn of_row<S: Simd>(simd: S, first: *const f32, row: usize) -> S::Vector {
     // SAFETY: the caller vouches for the row.
     simd.splat(unsafe { *first.add(row * ROW_LINES * LANES) })
@@ -290,7 +290,7 @@ impl<S: Simd, const ROWS: usize, const PANELS: usize> Tile<S, ROWS, PANELS> {
 
     /// Adds the products of `count` words of bytes of the current run, from `first` on. Where the level has
     /// [squares](Simd::dot_byte_squares), the sums are interleaved.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn add_bytes(&mut self, codes: Codes, sums: &mut [[S::Vector; PANELS]; ROWS], first: usize, count: usize) {
         macro_rules! unrolled {
             ($($index:literal)*) => {$(
@@ -309,7 +309,7 @@ impl<S: Simd, const ROWS: usize, const PANELS: usize> Tile<S, ROWS, PANELS> {
         unrolled!(0 1 2 3 4 5 6 7);
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn add_parts(&self, codes: Codes, sums: &mut [[S::Vector; PANELS]; ROWS], index: usize) {
         let (simd, mut weights) = (self.simd, [self.simd.zero(); PANELS]);
         let mut bytes = weights;
@@ -328,7 +328,7 @@ impl<S: Simd, const ROWS: usize, const PANELS: usize> Tile<S, ROWS, PANELS> {
                     sums,
                     weights,
                     part * BLOCK_WORDS + index,
-                    #[inline(always)]
+                    #[cfg_attr(optimised, inline(always))]
                     |weights, word, sum| match codes.form {
                         ByteForm::Unsigned | ByteForm::Centred => simd.dot_bytes(weights, word, sum),
                         ByteForm::Nibbles => simd.dot_nibbles(weights, word, sum),
@@ -341,7 +341,7 @@ impl<S: Simd, const ROWS: usize, const PANELS: usize> Tile<S, ROWS, PANELS> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn add_square(&self, codes: Codes, sums: &mut [[S::Vector; PANELS]; ROWS], index: usize) {
         let simd = self.simd;
         // SAFETY: see the type.
@@ -372,7 +372,7 @@ impl<S: Simd, const ROWS: usize, const PANELS: usize> Tile<S, ROWS, PANELS> {
     }
 
     /// [`of_row`], for the lanes that this row has among sums that may be interleaved.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn of_lanes(&self, first: *const f32, row: usize) -> S::Vector {
         let (simd, pair) = (self.simd, row / 2 * 2);
         // SAFETY: see the type.
@@ -386,7 +386,7 @@ impl<S: Simd, const ROWS: usize, const PANELS: usize> Tile<S, ROWS, PANELS> {
     }
 
     /// Gives each row its own sums, in i32.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn settle(&self, codes: Codes, sums: &mut [[S::Vector; PANELS]; ROWS]) {
         for panel in 0..PANELS {
             for row in 0..ROWS {
@@ -402,7 +402,7 @@ impl<S: Simd, const ROWS: usize, const PANELS: usize> Tile<S, ROWS, PANELS> {
     }
 
     /// The sums stay in registers throughout: between two groups they change to the units of the later one.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn multiply_rotated(
         &mut self,
         codes: Codes,
@@ -446,7 +446,7 @@ impl<S: Simd, const ROWS: usize, const PANELS: usize> Tile<S, ROWS, PANELS> {
     }
 
     /// It moves `bytes` on past the runs.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn multiply_grouped(&mut self, codes: Codes, grouping: Grouping, runs: usize, bytes: &mut Bytes) {
         for _ in 0..runs {
             self.prefetch();
@@ -464,7 +464,7 @@ impl<S: Simd, const ROWS: usize, const PANELS: usize> Tile<S, ROWS, PANELS> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn multiply_group(&mut self, codes: Codes, first: usize, count: usize, bytes: &mut Bytes) {
         let (simd, mut products, Bytes { scales, sums, terms }) =
             (self.simd, [[self.simd.zero(); PANELS]; ROWS], *bytes);

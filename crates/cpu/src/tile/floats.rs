@@ -19,7 +19,7 @@ type StridedKernel<S> = unsafe fn(S, &mut Product, usize, usize);
 ///
 /// # Safety
 /// The operands must be readable and the sums writable, over the extents that `product` gives.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 pub unsafe fn multiply<S: Simd>(simd: S, product: &mut Product) {
     const fn kernels<S: Simd, const KIND: u8>() -> [[Kernel<S>; 3]; 6] {
         super::by_shape!(kernel, S, KIND)
@@ -39,7 +39,7 @@ pub unsafe fn multiply<S: Simd>(simd: S, product: &mut Product) {
 ///
 /// # Safety
 /// As for [`multiply`].
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 pub unsafe fn multiply_strided<S: Simd>(simd: S, product: &mut Product, stride: usize) {
     const fn kernels<S: Simd, const KIND: u8>() -> [[StridedKernel<S>; 3]; 6] {
         super::by_shape!(strided_kernel, S, KIND)
@@ -61,7 +61,7 @@ unsafe fn kernel<S: Simd, const KIND: u8, const ROWS: usize, const PANELS: usize
         simd,
         product,
         first_panel,
-        #[inline(always)]
+        #[cfg_attr(optimised, inline(always))]
         // SAFETY: the caller of `multiply` vouches for every line and word.
         |tile, product| unsafe { tile.add_lines::<KIND, 1>(product) },
     )
@@ -77,7 +77,7 @@ unsafe fn strided_kernel<S: Simd, const KIND: u8, const ROWS: usize, const PANEL
         simd,
         product,
         first_panel,
-        #[inline(always)]
+        #[cfg_attr(optimised, inline(always))]
         |tile, product| {
             // Made afresh, the panels have strides that the compiler knows, which leaves registers for the rows'.
             tile.right = block_panels::<S>(tile.right.at(0, 0), tile.right.format, tile.right.panel_stride);
@@ -98,7 +98,7 @@ unsafe fn strided_kernel<S: Simd, const KIND: u8, const ROWS: usize, const PANEL
 
 impl<S: Simd, const ROWS: usize, const PANELS: usize> Tile<S, ROWS, PANELS> {
     /// The lines go to so many `CHAINS` of sums in turn.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn add_lines<const KIND: u8, const CHAINS: usize>(&mut self, product: &Product) {
         let mut chains = [[[self.simd.zero(); PANELS]; ROWS]; CHAINS];
         // SAFETY: see the type.
@@ -121,7 +121,7 @@ impl<S: Simd, const ROWS: usize, const PANELS: usize> Tile<S, ROWS, PANELS> {
     }
 
     /// Adds the products of one line of each panel, and moves both operands on.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn add_line<const KIND: u8>(&mut self, sums: &mut [[S::Vector; PANELS]; ROWS]) {
         // A line of pairs is loaded as it is, like one of f32.
         let format = match KIND {
@@ -141,7 +141,7 @@ impl<S: Simd, const ROWS: usize, const PANELS: usize> Tile<S, ROWS, PANELS> {
                     sums,
                     weights,
                     word,
-                    #[inline(always)]
+                    #[cfg_attr(optimised, inline(always))]
                     |a, b, sum| {
                         if KIND == BF16_PAIRS {
                             simd.multiply_word::<true>(a, b, sum)

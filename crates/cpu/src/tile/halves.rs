@@ -11,7 +11,7 @@ use crate::simd::Simd;
 type Kernel<S> = unsafe fn(S, &mut Product, usize);
 
 /// As [`multiply`](super::multiply), for up to 512 inputs, in whole runs of 32.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 pub unsafe fn multiply_halves<S: Simd>(simd: S, product: &mut Product) {
     let kernels: &[[Kernel<S>; 3]; 6] = const { &super::by_shape!(kernel, S) };
     // SAFETY: as for `multiply`.
@@ -23,7 +23,7 @@ unsafe fn kernel<S: Simd, const ROWS: usize, const PANELS: usize>(simd: S, produ
         simd,
         product,
         first_panel,
-        #[inline(always)]
+        #[cfg_attr(optimised, inline(always))]
         // SAFETY: the caller of `multiply_halves` vouches for every line and word.
         |tile, product| unsafe {
             let mut sums = [[simd.zero(); PANELS]; ROWS];
@@ -39,7 +39,7 @@ unsafe fn kernel<S: Simd, const ROWS: usize, const PANELS: usize>(simd: S, produ
                             &mut sums,
                             weights,
                             parity * STRIDE,
-                            #[inline(always)]
+                            #[cfg_attr(optimised, inline(always))]
                             |a, b, sum| simd.dot_halves(a, simd.splat(b), sum),
                         );
                         // Otherwise both halves are kept, and the sums spill.

@@ -41,13 +41,13 @@ pub const fn interleaves<S: Simd>() -> bool {
 }
 
 /// `rows` cut into the fewest tiles, of nearly equal height.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 pub fn row_tiles<S: Simd>(rows: Range<usize>) -> impl ExactSizeIterator<Item = Range<usize>> {
     tiles_of(rows, S::TILE_ROWS)
 }
 
 /// The same, with at most `tallest` rows in each.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 pub fn tiles_of(rows: Range<usize>, tallest: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
     let tiles = rows.len().div_ceil(tallest);
     let (height, taller) = (rows.len() / tiles.max(1), rows.len() % tiles.max(1));
@@ -56,7 +56,7 @@ pub fn tiles_of(rows: Range<usize>, tallest: usize) -> impl ExactSizeIterator<It
 }
 
 /// The rounds of prefetches in tiles that multiply `lines` lines in all.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 pub fn rounds(lines: usize) -> usize {
     lines / STRIDE
 }
@@ -98,7 +98,7 @@ macro_rules! by_shape {
 use by_shape;
 
 /// Has `call` run the widest `kernels` that cover the panels of `product`, each from its first panel.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 fn for_each_width<S: Simd, Kernel: Copy>(
     kernels: &[[Kernel; 3]; 6],
     product: &mut Product,
@@ -128,13 +128,13 @@ struct Tile<S, const ROWS: usize, const PANELS: usize> {
 #[allow(clippy::needless_range_loop, reason = "the indices also address memory")]
 impl<S: Simd, const ROWS: usize, const PANELS: usize> Tile<S, ROWS, PANELS> {
     /// Runs `body`, which must be `#[inline(always)]`, on the tile of `product` from `first_panel` on.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn run(simd: S, product: &mut Product, first_panel: usize, body: impl FnOnce(&mut Self, &Product)) {
         if const { ROWS > S::TILE_ROWS || PANELS > tile_panels::<S>(ROWS) } {
             unreachable!("the tile does not fit in registers");
         } else {
             simd.enter(
-                #[inline(always)]
+                #[cfg_attr(optimised, inline(always))]
                 || {
                     let Product { left, right, sums, sums_stride: stride, far, near, .. } = *product;
                     let (right, totals) = (right.from(first_panel, 0), sums.wrapping_add(first_panel));
@@ -148,21 +148,21 @@ impl<S: Simd, const ROWS: usize, const PANELS: usize> Tile<S, ROWS, PANELS> {
     }
 
     /// Where the sums fill the registers, stops the compiler from keeping what it has loaded, or loading ahead.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn keep_registers() {
         if const { S::ACCUMULATORS <= S::TILE_ROWS && ROWS * PANELS + 2 > S::ACCUMULATORS } {
             compiler_fence(SeqCst);
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn prefetch(&mut self) {
         self.far.round(CacheLevel::Second);
         self.near.round(CacheLevel::First);
     }
 
     /// Adds the products of `weights` with one word of each row.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn add_word(
         &self,
         sums: &mut [[S::Vector; PANELS]; ROWS],
@@ -179,18 +179,18 @@ impl<S: Simd, const ROWS: usize, const PANELS: usize> Tile<S, ROWS, PANELS> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn advance(&mut self, words: usize, lines: usize) {
         (self.left, self.right) = (self.left.wrapping_add(words), self.right.from(0, lines));
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn total(&self, row: usize, panel: usize) -> *mut Line {
         self.totals.wrapping_add(row * self.stride + panel)
     }
 
     /// Stores `sums` as the totals, or adds them.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn write(&self, sums: [[S::Vector; PANELS]; ROWS], accumulate: bool) {
         let simd = self.simd;
         for row in 0..ROWS {
