@@ -82,7 +82,10 @@ pub unsafe fn project<S: Simd>(simd: S, pool: &mut Pool, projections: &[Projecti
         })
         .collect();
 
+    // Items go through every strip for one run of rows before the next, so those rows stay in one core's cache.
+    let by_rows = !is_fine && cuts.iter().all(|&[_, parts, _]| parts * strips == items);
     let locate = |item: usize| {
+        let item = if by_rows { item % strips * (items / strips) + item / strips } else { item };
         let index = cuts.partition_point(|&[first, ..]| first <= item) - 1;
         let (projection @ Projection { input, rows, .. }, [first, parts, part_rows]) =
             (&projections[index], cuts[index]);
