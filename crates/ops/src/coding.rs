@@ -128,10 +128,13 @@ impl Plane {
     }
 
     #[inline(always)]
-    fn pack(self, codes: &[u32; RUN_WORDS], run: &mut [u32; RUN_WORDS]) {
-        for (index, four) in codes[..if self.bits > 0 { RUN_WORDS } else { 0 }].iter().enumerate() {
-            let (word, shift) = self.place(index);
-            run[word] |= (four >> self.first & self.mask()) << shift;
+    fn pack(self, codes: &[u32; RUN_WORDS], run: &mut [u32]) {
+        for (word, packed) in run[self.first..][..self.bits].iter_mut().enumerate() {
+            let mut all = 0;
+            for part in 0..RUN_WORDS / self.bits {
+                all |= (codes[part * self.bits + word] >> self.first & self.mask()) << (part * self.bits);
+            }
+            *packed = all;
         }
     }
 
@@ -200,10 +203,9 @@ impl Layout {
     /// Writes the `bits` words of a run, whose `codes` are a byte each.
     #[inline(always)]
     pub fn pack_run(self, codes: [u32; RUN_WORDS], words: &mut [u32]) {
-        let ([low, high], mut packed) = (self.planes(), [0; RUN_WORDS]);
-        low.pack(&codes, &mut packed);
-        high.pack(&codes, &mut packed);
-        words[..self.bits].copy_from_slice(&packed[..self.bits]);
+        let [low, high] = self.planes();
+        low.pack(&codes, words);
+        high.pack(&codes, words);
     }
 
     /// The codes of the run at the start of `words`, a byte each.
