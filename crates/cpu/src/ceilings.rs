@@ -70,6 +70,7 @@ fn multiply_rate<S: Simd, const DEPTH: usize>(simd: S, pool: &mut Pool) -> f64 {
                                 let first = simd.dot_halves(*sum, factor, factor);
                                 simd.dot_halves(first, factor, factor)
                             }
+                            4 if matches!(S::BYTE_DOT, ByteDot::Mixed) => simd.dot_bytes(factor, number, *sum),
                             4 => simd.dot_bytes(*sum, number, *sum),
                             2 => simd.dot_bf16(factor, factor, *sum),
                             _ => simd.mul_add(*sum, factor, factor),
