@@ -78,7 +78,12 @@ def test_a_pair_that_is_too_long_is_refused_or_cut_as_transformers_cuts_it(tmp_p
     model, theirs = monojog.Model(folder), CrossEncoder(str(folder), max_length=64)
     with pytest.raises(ValueError, match=f"1.*{len(ENGLISH) + 8} tokens.*64"):
         model.rerank("river", ["a", ENGLISH])
-    for query, long in [("river", ENGLISH), (ENGLISH[::-1], ENGLISH), (ENGLISH * 2, ENGLISH * 80)]:
+    for query, long in [
+        ("river", ENGLISH),
+        (ENGLISH[::-1], ENGLISH),
+        (ENGLISH * 2, ENGLISH * 80),
+        (ENGLISH * 80, ENGLISH * 2),
+    ]:
         with pytest.warns(UserWarning, match="of 2 texts were cut to 64"):
             scores = model.rerank(query, ["a", long], truncate=True)
         assert np.abs(scores - theirs.predict([(query, "a"), (query, long)])).max() < 1e-5

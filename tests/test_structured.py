@@ -214,14 +214,19 @@ def test_the_command_takes_schemas_and_tools(tmp_path, tiny):
 
 
 @pytest.mark.parametrize("inline", [False, True])
-def test_a_template_for_tools_serves_when_there_are_some(folder, inline):
+def test_a_template_for_tools_serves_when_there_are_some(folder, tmp_path_factory, inline):
+    usual, for_tools = TEMPLATE + "{", TEMPLATES["tags"] + "\n"
     if inline:
         (folder / "chat_template.jinja").unlink()
-        named = [{"name": "default", "template": TEMPLATE}, {"name": "tool_use", "template": TEMPLATES["tags"]}]
+        named = [{"name": "default", "template": usual}, {"name": "tool_use", "template": for_tools}]
         edit_json(folder / "tokenizer_config.json", chat_template=named)
     else:
+        (folder / "chat_template.jinja").write_text(usual)
         (folder / "additional_chat_templates").mkdir()
-        (folder / "additional_chat_templates/tool_use.jinja").write_text(TEMPLATES["tags"])
-    model, render = monojog.Model(folder), AutoTokenizer.from_pretrained(folder).apply_chat_template
+        (folder / "additional_chat_templates/tool_use.jinja").write_text(for_tools)
+    copy, render = tmp_path_factory.mktemp("copy"), AutoTokenizer.from_pretrained(folder).apply_chat_template
+    monojog.convert(folder, copy, quant="int8")
     for options in [{}, {"tools": TOOLS}]:
-        assert model.encode(HELLO, **options) == render(HELLO, add_generation_prompt=True, **options)["input_ids"]
+        expected = render(HELLO, add_generation_prompt=True, **options)["input_ids"]
+        assert monojog.Model(folder).encode(HELLO, **options) == expected
+        assert monojog.Model(copy).encode(HELLO, **options) == expected

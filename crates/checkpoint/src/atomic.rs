@@ -100,11 +100,16 @@ impl NewFolder {
         self.private.path().join(name)
     }
 
-    /// Adds a copy of the file `from`, whose `name` may be in a folder of its own.
-    pub fn copy(&self, from: &Path, name: &str) -> Result<(), Error> {
-        let (to, mut source) = (self.file(name), File::open(from).map_err(Error::io(from))?);
+    /// Adds a file, whose `name` may be in a folder of its own.
+    pub fn write(&self, name: &str, mut content: impl io::Read) -> Result<(), Error> {
+        let to = self.file(name);
         to.parent().map_or(Ok(()), fs::create_dir_all).map_err(Error::io(&to))?;
-        write_file(&to, |file| io::copy(&mut source, file).map(drop))
+        write_file(&to, |file| io::copy(&mut content, file).map(drop))
+    }
+
+    /// The same for a copy of the file `from`.
+    pub fn copy(&self, from: &Path, name: &str) -> Result<(), Error> {
+        self.write(name, File::open(from).map_err(Error::io(from))?)
     }
 
     /// Gives it its name. A folder that was there stays, since it may be in use or a mount, and gets the files: the one
@@ -119,14 +124,18 @@ impl NewFolder {
             let _ = File::open(parent).and_then(|parent| parent.sync_all());
             return Ok(());
         }
-        let move_all = || {
-            let mut names =
-                fs::read_dir(&private)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
-            names.sort_by_key(|name| name == last);
-            names.iter().try_for_each(|name| fs::rename(private.join(name), target.join(name)))
-        };
-        move_all().map_err(Error::io(target))
+        move_entries(&private, target, last).map_err(Error::io(target))
     }
+}
+
+/// Moves what `from` holds into `to`, where a folder of the same name gets its files in turn.
+fn move_entries(from: &Path, to: &Path, last: &str) -> io::Result<()> {
+    let mut names = fs::read_dir(from)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
+    names.sort_by_key(|name| name == last);
+    names.iter().try_for_each(|name| match (from.join(name), to.join(name)) {
+        (from, to) if from.is_dir() && to.is_dir() => move_entries(&from, &to, last),
+        (from, to) => fs::rename(from, to),
+    })
 }
 
 #[cfg(test)]
@@ -141,6 +150,18 @@ mod tests {
         std::thread::scope(|scope| (0..4).for_each(|_| _ = scope.spawn(write)));
         assert_eq!(fs::read(&path).unwrap(), b"whole");
         assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
+    }
+
+    #[test]
+    fn an_inner_folder_that_is_there_already_gets_the_new_files() {
+        let folder = tempfile::tempdir().unwrap();
+        for (name, text) in [("inner/a", "old"), ("inner/b", "kept"), ("inner/a", "new")] {
+            let new = NewFolder::adding_to(folder.path()).unwrap();
+            new.write(name, text.as_bytes()).unwrap();
+            new.finish("").unwrap();
+        }
+        let texts = ["inner/a", "inner/b"].map(|name| fs::read_to_string(folder.path().join(name)).unwrap());
+        assert_eq!(texts, ["new", "kept"]);
     }
 
     #[test]

@@ -46,7 +46,7 @@ impl Model {
             own.ok_or_else(|| Error::Invalid(format!("the tokenizer has neither {}", MASKS.join(" nor "))))?;
         let text = MASKS.iter().fold(text.to_owned(), |text, other| text.replace(other, mask));
         self.check_bytes(text.len())?;
-        let input = tokenizer.encode_input(&text, None, None)?;
+        let input = tokenizer.encode_input(&text, None)?;
         self.check_prompt(&input.ids, 0)?;
         let places: Vec<usize> = (0..input.ids.len()).filter(|&place| input.ids[place] == mask_id).collect();
         let (Some(&first), Some(&last)) = (places.first(), places.last()) else {

@@ -101,7 +101,7 @@ impl Model {
             Prompt::Tokens(ids) => Ok(whole(ids.into())),
             Prompt::Text(text) if options.truncate => {
                 let cuts_start = self.pipeline.as_ref().is_ok_and(|pipeline| pipeline.limit.cuts_start);
-                Ok(self.tokenizer()?.encode_input(text, None, Some(Limit { tokens, cuts_start }))?)
+                Ok(self.tokenizer()?.encode_input(text, Some(Limit { tokens, cuts_start }))?)
             }
             Prompt::Text(text) => self.check_bytes(text.len()).and_then(|()| self.encode(text)).map(whole),
             Prompt::Chat([]) => Err(Error::Invalid("the conversation has no messages".into())),

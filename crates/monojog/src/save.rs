@@ -6,7 +6,7 @@ use std::io;
 use monojog_checkpoint::{NewFolder, WEIGHTS_FILE, save_tensors, write_file};
 use monojog_models::{Binding, Config, Family, text_half};
 use monojog_ops::{FloatFormat, Weight, WeightId};
-use monojog_text::{ChatTemplate, Tokenizer};
+use monojog_text::{ChatTemplate, TemplateSources, Tokenizer};
 use serde_json::{Map, Value};
 
 use crate::load::{Defaults, Opened, StoredWeights, files};
@@ -19,7 +19,7 @@ pub struct Description {
     pub generation: Option<Map<String, Value>>,
     pub tokenizer: Option<String>,
     pub tokenizer_config: Map<String, Value>,
-    pub template: Option<String>,
+    pub template: Option<TemplateSources>,
 }
 
 impl Description {
@@ -50,7 +50,7 @@ impl Description {
     }
 
     pub fn chat_template(&self) -> Option<Result<ChatTemplate, monojog_text::Error>> {
-        ChatTemplate::find(self.template.as_deref(), &self.tokenizer_config)
+        ChatTemplate::find(self.template.clone(), &self.tokenizer_config)
     }
 
     pub fn write(&self, folder: &NewFolder) -> Result<(), Error> {
@@ -64,8 +64,14 @@ impl Description {
         if !self.tokenizer_config.is_empty() {
             write_json(folder, files::TOKENIZER_CONFIG, &self.tokenizer_config)?;
         }
-        for (file, text) in [(files::TOKENIZER, &self.tokenizer), (files::TEMPLATE, &self.template)] {
-            text.iter().try_for_each(|text| write_file(&folder.file(file), |file| file.write_all(text.as_bytes())))?;
+        let template = self.template.as_ref();
+        let texts = [
+            (files::TOKENIZER, self.tokenizer.as_ref()),
+            (files::TEMPLATE, template.map(|template| &template.usual)),
+            (files::TOOLS_TEMPLATE, template.and_then(|template| template.for_tools.as_ref())),
+        ];
+        for (file, text) in texts {
+            text.iter().try_for_each(|text| folder.write(file, text.as_bytes()))?;
         }
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! One text or a pair, as an input that is read whole.
 
-use tokenizers::TruncationDirection::{Left, Right};
+use tokenizers::TruncationDirection::{self, Left, Right};
 use tokenizers::utils::truncation::{TruncationParams, truncate_encodings};
 use tokenizers::{Encoding, ModelWrapper, PostProcessor};
 
@@ -59,35 +59,78 @@ fn enough_of<T, E>(
     }
 }
 
+/// A text that is encoded once, to stand before many others.
+pub struct FirstOfPair {
+    /// With a limit, no more than two tokens past it.
+    encoding: Encoding,
+    whole_length: usize,
+    limit: Option<Limit>,
+}
+
+impl Limit {
+    fn direction(self) -> TruncationDirection {
+        if self.cuts_start { Left } else { Right }
+    }
+
+    /// Leaves `encoding` with no more than `spare` tokens past this.
+    fn trim(self, encoding: &mut Encoding, spare: usize) {
+        encoding.truncate(self.tokens.saturating_add(spare), 0, self.direction());
+        encoding.take_overflowing();
+    }
+}
+
+fn encoding<T>(work: impl FnOnce() -> Result<T, tokenizers::Error>) -> Result<T, Error> {
+    contain(|| work().map_err(|error| Error::Encode(error.to_string())))
+}
+
 impl Tokenizer {
-    /// With a `limit`, tokens past it are taken from the longer text.
-    pub fn encode_input(&self, first: &str, second: Option<&str>, limit: Option<Limit>) -> Result<Input, Error> {
-        let encode = || {
-            let start = |text, beside| {
-                enough_of(text, limit, beside, |part| {
-                    self.inner.encode_fast(part, false).map(|part| (part.len(), part))
-                })
-            };
-            let (first, second) = match second {
-                None => (start(first, 0)?, None),
-                Some(second) => {
-                    let first = self.inner.encode_fast(first, false)?;
-                    let second = start(second, first.len())?;
-                    (first, Some(second))
-                }
-            };
-            let added = self.inner.get_post_processor().map_or(0, |adds| adds.added_tokens(second.is_some()));
-            let max_length = limit.map_or(usize::MAX, |limit| limit.tokens).saturating_sub(added).max(1);
-            let is_truncated = first.len() + second.as_ref().map_or(0, Encoding::len) > max_length;
-            let direction = if limit.is_some_and(|limit| limit.cuts_start) { Left } else { Right };
-            let (mut first, mut second) =
-                truncate_encodings(first, second, &TruncationParams { max_length, direction, ..Default::default() })?;
-            second.iter_mut().chain([&mut first]).for_each(|encoding| _ = encoding.take_overflowing());
-            let whole = self.inner.post_process(first, second, true)?;
-            let second_segment = whole.get_type_ids().iter().rev().take_while(|&&kind| kind == 1).count();
-            Ok(Input { ids: whole.get_ids().to_vec(), second_segment, is_truncated })
-        };
-        contain(|| encode().map_err(|error: tokenizers::Error| Error::Encode(error.to_string())))
+    /// One text, less any tokens past `limit`.
+    pub fn encode_input(&self, text: &str, limit: Option<Limit>) -> Result<Input, Error> {
+        encoding(|| self.finish_input(self.encode_enough(text, limit, 0)?, None, limit))
+    }
+
+    /// For [`encode_pair`](Self::encode_pair), with the pairs' `limit`.
+    pub fn encode_first(&self, text: &str, limit: Option<Limit>) -> Result<FirstOfPair, Error> {
+        encoding(|| {
+            let mut encoding = self.inner.encode_fast(text, false)?;
+            let whole_length = encoding.len();
+            limit.inspect(|limit| limit.trim(&mut encoding, 2));
+            Ok(FirstOfPair { encoding, whole_length, limit })
+        })
+    }
+
+    /// Tokens past the limit are taken from the longer text.
+    pub fn encode_pair(&self, first: &FirstOfPair, second: &str) -> Result<Input, Error> {
+        encoding(|| {
+            let mut second = self.encode_enough(second, first.limit, first.whole_length)?;
+            // Past the limit, all that counts is which is longer.
+            if let Some(limit) = first.limit.filter(|_| second.len() < first.whole_length) {
+                limit.trim(&mut second, 1);
+            }
+            self.finish_input(first.encoding.clone(), Some(second), first.limit)
+        })
+    }
+
+    fn encode_enough(&self, text: &str, limit: Option<Limit>, beside: usize) -> Result<Encoding, tokenizers::Error> {
+        enough_of(text, limit, beside, |part| self.inner.encode_fast(part, false).map(|part| (part.len(), part)))
+    }
+
+    fn finish_input(
+        &self,
+        first: Encoding,
+        second: Option<Encoding>,
+        limit: Option<Limit>,
+    ) -> Result<Input, tokenizers::Error> {
+        let added = self.inner.get_post_processor().map_or(0, |adds| adds.added_tokens(second.is_some()));
+        let max_length = limit.map_or(usize::MAX, |limit| limit.tokens).saturating_sub(added).max(1);
+        let is_truncated = first.len() + second.as_ref().map_or(0, Encoding::len) > max_length;
+        let direction = limit.map_or(Right, Limit::direction);
+        let (mut first, mut second) =
+            truncate_encodings(first, second, &TruncationParams { max_length, direction, ..Default::default() })?;
+        second.iter_mut().chain([&mut first]).for_each(|encoding| _ = encoding.take_overflowing());
+        let whole = self.inner.post_process(first, second, true)?;
+        let second_segment = whole.get_type_ids().iter().rev().take_while(|&&kind| kind == 1).count();
+        Ok(Input { ids: whole.get_ids().to_vec(), second_segment, is_truncated })
     }
 
     /// `text` as the user's turn, after any `instruction` as the system's. What the template puts after it is never cut.

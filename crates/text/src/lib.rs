@@ -23,14 +23,14 @@ mod tools;
 
 pub use calls::{CallPiece, CallReader};
 pub use grammar::{Form, Grammar};
-pub use input::{Input, Limit};
+pub use input::{FirstOfPair, Input, Limit};
 pub use learn::{BYTE_ENTRIES, END_OF_TEXT, learn_tokenizer};
 pub use message::{Message, ToolCall};
 pub use passage::{Grouping, Passage, Unit, shorten};
 pub use reasoning::Reasoning;
 pub use stop::StopStrings;
 pub use stream::TextStream;
-pub use template::ChatTemplate;
+pub use template::{ChatTemplate, TemplateSources};
 pub use tokenizer::Tokenizer;
 pub use tools::{CallSyntax, Tool};
 

@@ -12,7 +12,8 @@ use serde_json::{Map, Value, json};
 use crate::template_limits::{CHECK, Runner, check_nesting, guard_assignments};
 use crate::{CallSyntax, Error, python_json};
 
-const NAME: &str = "chat template";
+const USUAL: &str = "chat template";
+const FOR_TOOLS: &str = "chat template for tools";
 
 const THINKING: &str = "enable_thinking";
 
@@ -29,6 +30,25 @@ const FUEL: u64 = 5_000_000;
 /// The date of a conversation that is not to be answered, so that the same data always gives the same tokens.
 const TRAINING_DAY: jiff::civil::Date = jiff::civil::date(2025, 1, 1);
 
+/// The text of a template, and of any that takes its place when there are tools.
+#[derive(Clone, Debug)]
+pub struct TemplateSources {
+    /// `default`, where they have names.
+    pub usual: String,
+    /// `tool_use`.
+    pub for_tools: Option<String>,
+}
+
+impl TemplateSources {
+    /// Those in a tokenizer's config.
+    fn inline(config: &Map<String, Value>) -> Option<Self> {
+        let given = config.get("chat_template")?;
+        let named = |name: &str| given.as_array()?.iter().find(|one| one["name"] == name)?["template"].as_str();
+        let usual = given.as_str().or_else(|| named("default"))?.into();
+        Some(Self { usual, for_tools: named("tool_use").map(String::from) })
+    }
+}
+
 /// A compiled template. It can reach no file, and its work is limited.
 pub struct ChatTemplate {
     environment: Arc<Environment<'static>>,
@@ -43,38 +63,16 @@ pub struct ChatTemplate {
 }
 
 impl ChatTemplate {
-    /// The template in `file`, the text of `chat_template.jinja`, or else the one in the tokenizer's `config`.
-    pub fn find(file: Option<&str>, config: &Map<String, Value>) -> Option<Result<Self, Error>> {
-        let inline = || match config.get("chat_template")? {
-            Value::Array(named) => {
-                let source = |name: &str| named.iter().find(|one| one["name"] == name)?["template"].as_str();
-                Some(Self::joined(source("default")?, source("tool_use")))
-            }
-            one => one.as_str().map(String::from),
-        };
+    /// The template from `files` of its own, or else the one in the tokenizer's `config`.
+    pub fn find(files: Option<TemplateSources>, config: &Map<String, Value>) -> Option<Result<Self, Error>> {
         let extra = config.get("extra_special_tokens").and_then(Value::as_object);
         let tokens = config.iter().filter(|(key, _)| key.ends_with("_token")).chain(extra.into_iter().flatten());
         let tokens = tokens
             .filter_map(|(key, token)| Some((key.clone(), token.get("content").unwrap_or(token).as_str()?.into())));
-        file.map(String::from).or_else(inline).map(|source| Self::new(&source, tokens.collect()))
+        files.or_else(|| TemplateSources::inline(config)).map(|sources| Self::new(sources, tokens.collect()))
     }
 
-    /// One source, which renders as `usual` does unless there are tools and a template `for_tools`.
-    pub fn joined(usual: &str, for_tools: Option<&str>) -> String {
-        let Some(for_tools) = for_tools else { return usual.into() };
-        // Jinja drops a template's last line ending.
-        let [for_tools, usual] = [for_tools, usual]
-            .map(|source| source.strip_suffix("\r\n").or(source.strip_suffix('\n')).unwrap_or(source));
-        // A last brace would join the next tag.
-        let [for_tools, usual] = [for_tools, usual]
-            .map(|source| source.strip_suffix('{').map_or(source.into(), |start| format!("{start}{{{{ '{{' }}}}")));
-        format!("{{% if tools %}}\n{for_tools}{{%+ else %}}\n{usual}{{%+ endif %}}")
-    }
-
-    fn new(source: &str, special_tokens: Map<String, Value>) -> Result<Self, Error> {
-        if source.len() > LONGEST_SOURCE {
-            return Err(Error::Template(format!("it is longer than the limit of {LONGEST_SOURCE} bytes")));
-        }
+    fn new(sources: TemplateSources, special_tokens: Map<String, Value>) -> Result<Self, Error> {
         let mut environment = Environment::new();
         let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(explain)?;
         environment.set_syntax(syntax.clone());
@@ -90,16 +88,19 @@ impl ChatTemplate {
             time.and_then(|time| jiff::fmt::strtime::format(format, &time)).map_err(invalid)
         });
 
-        // Jinja reads every line ending as a line feed. A `generation` block only marks text for training.
-        let generation = Regex::new(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})").expect("the pattern is valid");
-        let source = generation.replace_all(&source.replace("\r\n", "\n"), "${1}with${2}").into_owned();
-        let source = guard_assignments(&source, syntax).map_err(explain)?;
-        let reasoning_tags =
-            crate::reasoning::TAGS.into_iter().find(|tags| tags.iter().any(|tag| source.contains(tag)));
-        let has_switch = source.contains(THINKING);
+        let named = [(USUAL, Some(sources.usual)), (FOR_TOOLS, sources.for_tools)];
+        let sources = named
+            .into_iter()
+            .filter_map(|(name, source)| Some(prepare(&source?, &syntax).map(|source| (name, source))))
+            .collect::<Result<Vec<_>, _>>()?;
+        let mentions = |word: &str| sources.iter().any(|(_, source)| source.contains(word));
+        let reasoning_tags = crate::reasoning::TAGS.into_iter().find(|tags| tags.iter().any(|tag| mentions(tag)));
+        let has_switch = mentions(THINKING);
         let runner = Runner::default();
-        let compiled =
-            runner.in_time(move || environment.add_template_owned(NAME, source).map(|()| Arc::new(environment)));
+        let compiled = runner.in_time(move || {
+            sources.into_iter().try_for_each(|(name, source)| environment.add_template_owned(name, source))?;
+            Ok(Arc::new(environment))
+        });
         Ok(Self {
             environment: compiled.ok_or_else(out_of_time)?.map_err(explain)?,
             runner,
@@ -132,7 +133,8 @@ impl ChatTemplate {
         }
         thinking.into_iter().for_each(|is_on| variables[THINKING] = is_on.into());
         let environment = Arc::clone(&self.environment);
-        let render = move || environment.get_template(NAME)?.render(Serde(variables));
+        let name = if !tools.is_empty() && environment.get_template(FOR_TOOLS).is_ok() { FOR_TOOLS } else { USUAL };
+        let render = move || environment.get_template(name)?.render(Serde(variables));
         let text = self.runner.in_time(render).ok_or_else(out_of_time)?.map_err(explain)?;
         let limit = messages.iter().chain(tools).map(|part| 2 * part.to_string().len() + TURN_BYTES).sum::<usize>()
             + MOST_ADDED;
@@ -147,13 +149,25 @@ impl ChatTemplate {
 
     /// As it is compiled.
     pub fn source(&self) -> String {
-        self.environment.get_template(NAME).map(|template| template.source().into()).unwrap_or_default()
+        let source = |name| Some(self.environment.get_template(name).ok()?.source().to_owned());
+        [USUAL, FOR_TOOLS].into_iter().filter_map(source).collect()
     }
 
     /// The token that ends a turn, by the tokenizer's config.
     pub fn end_token(&self) -> Option<&str> {
         self.special_tokens.get("eos_token")?.as_str()
     }
+}
+
+/// `source` as the engine is to read it.
+fn prepare(source: &str, syntax: &SyntaxConfig) -> Result<String, Error> {
+    if source.len() > LONGEST_SOURCE {
+        return Err(Error::Template(format!("it is longer than the limit of {LONGEST_SOURCE} bytes")));
+    }
+    // Jinja reads every line ending as a line feed. A `generation` block only marks text for training.
+    let generation = Regex::new(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})").expect("the pattern is valid");
+    let source = source.replace("\r\n", "\n");
+    guard_assignments(&generation.replace_all(&source, "${1}with${2}"), syntax.clone()).map_err(explain)
 }
 
 pub(crate) fn invalid(cause: impl ToString) -> minijinja::Error {

@@ -36,19 +36,28 @@ impl Model {
         let limit =
             pipeline.limit.tokens.min(if self.info.kind == Kind::Decoder { self.info.context } else { usize::MAX });
         let cut = truncate.then_some(Limit { tokens: limit, ..pipeline.limit });
+        let check_bytes = |bytes| if truncate { Ok(()) } else { self.check_bytes(bytes) };
+        Error::unless(query.is_none() || pipeline.turns.is_none(), || {
+            "a pair cannot go through a chat template".into()
+        })?;
+        let encode_query = |query| {
+            let query = pipeline.prepare(prompt, query);
+            check_bytes(query.len())?;
+            Ok::<_, Error>((query.len(), self.tokenizer()?.encode_first(&query, cut)?))
+        };
+        let query = query.map(encode_query).transpose()?;
         let read = |index: usize| {
-            let input = match (texts[index], query) {
-                (Prompt::Text(text), _) => {
-                    let (first, second) =
-                        (pipeline.prepare(prompt, query.unwrap_or(text)), query.map(|_| pipeline.prepare("", text)));
-                    if !truncate {
-                        self.check_bytes(first.len() + second.as_ref().map_or(0, |second| second.len()))?;
-                    }
+            let input = match (texts[index], &query) {
+                (Prompt::Text(text), Some((query_bytes, query))) => {
+                    let text = pipeline.prepare("", text);
+                    check_bytes(query_bytes + text.len())?;
+                    self.tokenizer()?.encode_pair(query, &text)?
+                }
+                (Prompt::Text(text), None) => {
+                    let whole = pipeline.prepare(prompt, text);
+                    check_bytes(whole.len())?;
                     match pipeline.turns {
-                        None => self.tokenizer()?.encode_input(&first, second.as_deref(), cut)?,
-                        Some(_) if query.is_some() => {
-                            return Err(Error::Invalid("a pair cannot go through a chat template".into()));
-                        }
+                        None => self.tokenizer()?.encode_input(&whole, cut)?,
                         Some(to_be_answered) => {
                             self.tokenizer()?.encode_turn((self.template()?, to_be_answered), [prompt, text], cut)?
                         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use monojog_checkpoint::{Gguf, HubSettings, Location, Repository, Tensors};
 use monojog_models::gguf::{Header, ROPE_FACTORS};
 use monojog_models::{Config, Naming, QUANT_METHOD};
-use monojog_text::{ChatTemplate, gguf};
+use monojog_text::{ChatTemplate, TemplateSources, gguf};
 use serde_json::{Map, Value};
 
 use super::adapter::StoredAdapter;
@@ -16,7 +16,7 @@ pub const GENERATION_CONFIG: &str = "generation_config.json";
 pub const TOKENIZER: &str = "tokenizer.json";
 pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub const TEMPLATE: &str = "chat_template.jinja";
-const TOOLS_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
+pub const TOOLS_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 pub const MODULES: &str = "modules.json";
 const GGUF: &str = "the GGUF file";
 
@@ -137,11 +137,11 @@ impl Files {
     }
 
     /// A template in the adapter's config comes before any of the base's.
-    pub fn template(&self) -> Result<Option<String>, Error> {
+    pub fn template(&self) -> Result<Option<TemplateSources>, Error> {
         let is_inline = self.adapters_tokenizer_config()?.contains_key("chat_template");
         let read = if is_inline || self.adapters_text(TEMPLATE)?.is_some() { Self::adapters_text } else { Self::text };
         let Some(usual) = read(self, TEMPLATE)? else { return Ok(None) };
-        Ok(Some(ChatTemplate::joined(&usual, read(self, TOOLS_TEMPLATE)?.as_deref())))
+        Ok(Some(TemplateSources { usual, for_tools: read(self, TOOLS_TEMPLATE)? }))
     }
 
     fn adapters_tokenizer_config(&self) -> Result<Map<String, Value>, Error> {
@@ -163,7 +163,7 @@ impl Files {
 
     pub fn chat_template(&self) -> Result<Option<Result<ChatTemplate, monojog_text::Error>>, Error> {
         let config = self.tokenizer_config()?;
-        Ok(ChatTemplate::find(self.template()?.as_deref(), &config))
+        Ok(ChatTemplate::find(self.template()?, &config))
     }
 
     pub fn tokenizer(&self) -> Result<TokenizerJson, Error> {
