@@ -1,13 +1,15 @@
 """Sampling, stopping and streaming."""
 
 import itertools
+import json
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import monojog
-from checkpoints import END, edit_json, random_ids, save_llama, save_reciter
+from checkpoints import END, edit_json, random_ids, run, save_llama, save_reciter
 
 PROMPT = random_ids(12)
 
@@ -35,11 +37,66 @@ def test_tokens_that_the_model_forbids(folder, key):
     assert monojog.Model(folder).generate(PROMPT, max_tokens=20).tokens == expected[0, len(PROMPT) :].tolist() != free
 
 
+@pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        lambda free: {"sequence_bias": [[[free[0]], -0.3], [free[2:4], -9.0], [[7], 0.2]], "repetition_penalty": 1.3},
+        lambda free: {"encoder_repetition_penalty": 3.0},
+        lambda free: {
+            "encoder_repetition_penalty": 9.0,
+            "encoder_no_repeat_ngram_size": 1,
+            "suppress_tokens": free[:1],
+        },
+        lambda free: {"encoder_repetition_penalty": 9.0, "encoder_no_repeat_ngram_size": 2},
+        lambda free: {"exponential_decay_length_penalty": [4, 1.6]},
+        lambda free: {"renormalize_logits": True, "sequence_bias": [[free[1:3], 4.0]], "repetition_penalty": 1.5},
+    ],
+)
+def test_tokens_that_the_model_favours(folder, settings, beams):
+    free = monojog.Model(folder).generate(PROMPT, max_tokens=20, num_beams=beams).tokens
+    edit_json(folder / "generation_config.json", num_beams=beams, **settings(free))
+    expected = AutoModelForCausalLM.from_pretrained(folder).generate(torch.tensor([PROMPT]), max_new_tokens=20)
+    assert monojog.Model(folder).generate(PROMPT, max_tokens=20).tokens == expected[0, len(PROMPT) :].tolist() != free
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"typical_p": 0.3},
+        {"epsilon_cutoff": 0.02},
+        {"epsilon_cutoff": 0.9},
+        {"eta_cutoff": 0.6},
+        {"top_h": 0.3},
+        {"top_h": 0.7, "top_k": 30, "top_p": 0.9, "typical_p": 0.8, "eta_cutoff": 0.2},
+    ],
+)
+def test_the_models_own_filters_follow_transformers(folder, settings):
+    spread = float(monojog.Model(folder).logits(PROMPT)[-1].std())
+    edit_json(folder / "generation_config.json", do_sample=True, temperature=spread, **{"top_k": 0} | settings)
+    theirs = AutoModelForCausalLM.from_pretrained(folder).generate(
+        torch.tensor([PROMPT]), max_new_tokens=1, output_scores=True, return_dict_in_generate=True
+    )
+    expected, model, draws = theirs.scores[0][0].softmax(0).numpy(), monojog.Model(folder), 4000
+    drawn = [model.generate(PROMPT, max_tokens=1, seed=seed).tokens[0] for seed in range(draws)]
+    shares = np.bincount(drawn, minlength=len(expected)) / draws
+    assert 0 < np.count_nonzero(expected) < len(expected) / 2
+    assert np.array_equal(shares > 0, expected > 0)
+    assert np.abs(shares - expected).max() < 0.03
+
+
 def test_the_models_own_stop_strings_give_way_to_the_requests(tmp_path):
     recite(tmp_path, [*b"abcdef"])
     edit_json(tmp_path / "generation_config.json", stop_strings=["cd"])
     model = monojog.Model(tmp_path)
     assert [model.generate("a", max_tokens=5, stop=stop).text for stop in [None, "e", []]] == ["b", "bcd", "bcdef"]
+
+
+def test_a_benchmark_runs_past_the_models_own_stop_strings(tmp_path):
+    save_reciter(tmp_path, dict.fromkeys(range(END + 1), ord("a")))
+    edit_json(tmp_path / "generation_config.json", stop_strings=["a"])
+    rates = json.loads(run("bench", "-m", tmp_path, "--prompt", 4, "--generate", 4, "--json").stdout)
+    assert rates["decode_tokens_per_s"] > 0
 
 
 def test_a_stop_string_may_spell_a_special_token(tmp_path):
@@ -78,8 +135,8 @@ def test_seeds_and_the_models_own_defaults(folder):
     assert (tokens(seed=1), tokens(temperature=0)) == (sampled, greedy)
     edit_json(folder / "generation_config.json", max_new_tokens=3)
     assert len(monojog.Model(folder).generate(PROMPT, ignore_eos=True).tokens) == 3
-    edit_json(folder / "generation_config.json", typical_p=0.5)
-    with pytest.warns(UserWarning, match="typical_p"):
+    edit_json(folder / "generation_config.json", penalty_alpha=0.5)
+    with pytest.warns(UserWarning, match="penalty_alpha"):
         tokens()
 
 

@@ -4,10 +4,11 @@ import json
 from itertools import pairwise
 
 import pytest
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 import monojog
-from checkpoints import END, TEMPLATE, VOCABULARY, byte_tokenizer, run, save_reciter
+from checkpoints import END, TEMPLATE, VOCABULARY, byte_tokenizer, edit_json, llama_config, run, save, save_reciter
 from servers import HELLO, Server
 
 OPEN, CLOSE, CALLS = range(VOCABULARY, VOCABULARY + 3)
@@ -15,12 +16,17 @@ TOOLS = [{"type": "function", "function": {"name": "now", "description": "", "pa
 SWITCH = "{% if enable_thinking is false %}<think></think>{% endif %}"
 
 
-def save_thinker(folder, template):
-    """After a line feed it thinks "ab", and answers "c"."""
+def thinking_tokenizer(template):
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=byte_tokenizer(), eos_token="<|end|>")
     tokenizer.add_tokens(["<think>", "</think>"])
     tokenizer.add_tokens(["[TOOL_CALLS]"], special_tokens=True)
     tokenizer.chat_template = template
+    return tokenizer
+
+
+def save_thinker(folder, template):
+    """After a line feed it thinks "ab", and answers "c"."""
+    tokenizer = thinking_tokenizer(template)
     recited = [ord("\n"), OPEN, *b" ab\t", CLOSE, *b"\rc", END]
     return save_reciter(
         folder, dict(pairwise(recited)), tokenizer, vocab_size=VOCABULARY + 3, max_position_embeddings=1024
@@ -82,3 +88,13 @@ def test_calls_after_a_control_token_with_short_ids(tmp_path):
         turns[1], tools=TOOLS, add_generation_prompt=True
     )
     assert model.encode(turns[0], tools=TOOLS) == expected["input_ids"]
+
+
+def test_a_stop_string_ends_each_beam_of_a_model_that_could_reason(tmp_path):
+    folder = save(tmp_path, llama_config(vocab_size=VOCABULARY + 3), tokenizer=thinking_tokenizer(TEMPLATE + SWITCH))
+    edit_json(folder / "generation_config.json", suppress_tokens=[OPEN, *range(127, 256)], length_penalty=0.0)
+    model, tokenizer = monojog.Model(folder), AutoTokenizer.from_pretrained(folder)
+    theirs, ids = AutoModelForCausalLM.from_pretrained(folder), torch.tensor([model.encode(HELLO)])
+    for stop in [list("abcdefgh"), list("ABCDEFGH"), list("01234567")]:
+        expected = theirs.generate(ids, num_beams=4, max_new_tokens=20, stop_strings=stop, tokenizer=tokenizer)
+        assert model.chat(HELLO, num_beams=4, max_tokens=20, stop=stop).tokens == expected[0, ids.shape[1] :].tolist()

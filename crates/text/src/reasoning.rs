@@ -14,6 +14,7 @@ enum State {
 }
 
 /// Reads one reply.
+#[derive(Clone)]
 pub struct Reasoning {
     open: u32,
     close: u32,

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use monojog_cpu::Softmax;
-use monojog_text::{StopStrings, TextStream};
+use monojog_text::{Reasoning, StopStrings, TextStream};
 
 use super::sampler::likeliest;
 use super::sequence::Sequence;
@@ -39,8 +39,27 @@ pub struct Beams {
 struct Hypothesis {
     score: f32,
     tokens: Vec<(u32, Option<Logprobs>)>,
-    /// Follows its text, if there are stop strings.
-    watch: Option<(TextStream, StopStrings)>,
+    /// There is one if there are stop strings.
+    watch: Option<Watch>,
+}
+
+/// Follows the text of one beam.
+#[derive(Clone)]
+struct Watch {
+    text: TextStream,
+    reasoning: Option<Reasoning>,
+    stops: StopStrings,
+}
+
+impl Watch {
+    /// Whether `token` completes a stop string in the answer.
+    fn is_stopped_by(&mut self, token: u32) -> Result<bool, Error> {
+        let mut text = self.text.push(token)?;
+        if let Some(reasoning) = &mut self.reasoning {
+            [_, text] = reasoning.push(token, &text);
+        }
+        Ok(self.stops.push(&text).1)
+    }
 }
 
 pub struct Search {
@@ -56,8 +75,11 @@ pub struct Search {
 
 impl Search {
     pub fn new(generation: Generation, beams: Beams) -> Self {
-        let watches = !generation.stops.is_empty() && generation.reasoning.is_none();
-        let watch = generation.text.clone().filter(|_| watches).map(|text| (text, generation.stops.clone()));
+        let watch = generation.text.clone().filter(|_| !generation.stops.is_empty()).map(|text| Watch {
+            text,
+            reasoning: generation.reasoning.clone(),
+            stops: generation.stops.clone(),
+        });
         Self {
             generation,
             beams,
@@ -87,10 +109,7 @@ impl Search {
         let per_token = |score: f32, length: usize| score / (length as f32).powf(length_penalty);
         for (rank, &(score, beam, token)) in candidates.iter().take(kept).enumerate() {
             let mut watch = self.running[beam].watch.clone();
-            let is_stopped = match &mut watch {
-                Some((text, stops)) => stops.push(&text.push(token)?).1,
-                None => false,
-            };
+            let is_stopped = watch.as_mut().map_or(Ok(false), |watch| watch.is_stopped_by(token))?;
             let ends = is_stopped || generation.end_tokens.contains(&token) || length == generation.most_tokens;
             if if ends { rank >= count } else { running.len() == count } {
                 continue;

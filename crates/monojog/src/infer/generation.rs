@@ -60,12 +60,20 @@ impl Generation {
         generated: usize,
         softmax: &mut Softmax,
     ) -> Result<&'a [f32], Error> {
-        let shift = self.sampler.log_sum_exp(logits, softmax)? as f32;
-        logits.iter_mut().for_each(|logit| *logit -= shift);
+        let mut normalise = |logits: &mut [f32]| {
+            let shift = self.sampler.log_sum_exp(logits, softmax)? as f32;
+            logits.iter_mut().for_each(|logit| *logit -= shift);
+            Ok::<_, Error>(())
+        };
+        normalise(logits)?;
+        self.rules.favour(logits, history);
         let mut sampler = self.sampler.clone();
         sampler.read(&history[..history.len() - generated]);
         sampler.adjust(logits, history);
         self.rules.apply(logits, history, generated, generated + 1 == self.most_tokens, &self.end_tokens);
+        if self.rules.renormalises {
+            normalise(logits)?;
+        }
         Ok(self.sampler.choices(logits))
     }
 
@@ -110,6 +118,7 @@ impl Generation {
     }
 
     fn choose(&mut self, logits: &mut [f32], history: &[u32], softmax: &mut Softmax) -> Result<u32, Error> {
+        self.rules.favour(logits, history);
         self.sampler.adjust(logits, history);
         self.rules.apply(logits, history, self.generated, self.generated + 1 == self.most_tokens, &self.end_tokens);
         match (&mut self.grammar, &self.reasoning) {

@@ -3,6 +3,7 @@
 mod beams;
 mod disk;
 mod drafter;
+mod entropy;
 mod generation;
 mod pages;
 mod pool;
@@ -17,6 +18,7 @@ mod stream;
 pub(crate) use beams::{Beams, Ending, MOST_BEAMS};
 pub(crate) use disk::DiskCache;
 use drafter::Drafter;
+pub(crate) use entropy::EntropyFilters;
 use generation::Generation;
 pub(crate) use pages::{Pages, Window};
 pub use request::{

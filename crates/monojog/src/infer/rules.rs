@@ -1,5 +1,9 @@
 //! What a model's publisher forbids or forces in a reply, as transformers applies it.
 
+use std::sync::Arc;
+
+use super::sampler::penalise;
+
 /// The history that they look at is the decoder's own: the prompt or the start token, and the reply so far.
 #[derive(Clone, Debug, Default)]
 pub struct Rules {
@@ -17,18 +21,48 @@ pub struct Rules {
     pub not_first: Vec<u32>,
     /// Runs of tokens that are never completed.
     pub bad_words: Vec<Vec<u32>>,
+    /// Runs of tokens, and what is added to the score of the token that would complete each.
+    pub biases: Vec<(Vec<u32>, f32)>,
+    /// Once the reply is longer than so many tokens, each further one raises the end tokens by this factor.
+    pub hastening: Option<(usize, f32)>,
+    /// The prompt, or an encoder's input.
+    pub source: Arc<[u32]>,
+    /// Its tokens are favoured by this factor.
+    pub source_reward: Option<f32>,
+    /// No run of this many of its tokens comes in the reply; 0 allows any.
+    pub source_ngram_size: usize,
+    /// Whether a beam's scores are made log-probabilities again afterwards.
+    pub renormalises: bool,
 }
 
 impl Rules {
+    /// The changes that come before the penalties.
+    pub fn favour(&self, scores: &mut [f32], history: &[u32]) {
+        for (run, bias) in &self.biases {
+            let last = run.split_last().filter(|(_, start)| history.ends_with(start)).map(|(&last, _)| last as usize);
+            last.and_then(|last| scores.get_mut(last)).into_iter().for_each(|score| *score += bias);
+        }
+        if let Some(reward) = self.source_reward {
+            let mut distinct = self.source.to_vec();
+            distinct.sort_unstable();
+            distinct.dedup();
+            for token in distinct {
+                scores.get_mut(token as usize).into_iter().for_each(|score| penalise(score, reward.recip()));
+            }
+        }
+    }
+
     /// Changes the scores of the token after `history`, the last `generated` of which are the reply.
     pub fn apply(&self, scores: &mut [f32], history: &[u32], generated: usize, is_last: bool, end_tokens: &[u32]) {
         let set = |scores: &mut [f32], token: u32, score: f32| {
             scores.get_mut(token as usize).into_iter().for_each(|old| *old = score)
         };
-        if (1..=history.len()).contains(&self.no_repeat_ngram_size) {
-            let recent = &history[history.len() + 1 - self.no_repeat_ngram_size..];
-            let repeats = history.windows(self.no_repeat_ngram_size).filter(|run| run.starts_with(recent));
-            repeats.for_each(|run| set(scores, run[recent.len()], f32::NEG_INFINITY));
+        for (size, earlier) in [(self.no_repeat_ngram_size, history), (self.source_ngram_size, &self.source)] {
+            if (1..=history.len() + 1).contains(&size) {
+                let recent = &history[history.len() + 1 - size..];
+                let repeats = earlier.windows(size).filter(|run| run.starts_with(recent));
+                repeats.for_each(|run| set(scores, run[recent.len()], f32::NEG_INFINITY));
+            }
         }
         for (&last, start) in self.bad_words.iter().filter_map(|word| word.split_last()) {
             if history.ends_with(start) && !(start.is_empty() && end_tokens.contains(&last)) {
@@ -42,6 +76,13 @@ impl Rules {
             if applies && !forced.is_empty() {
                 scores.fill(f32::NEG_INFINITY);
                 forced.iter().for_each(|&token| set(scores, token, 0.0));
+            }
+        }
+        if let Some((start, factor)) = self.hastening.filter(|&(start, _)| generated > start) {
+            let gain = factor.powf((generated - start) as f32) - 1.0;
+            for &token in end_tokens {
+                let score = scores.get_mut(token as usize).filter(|score| score.is_normal());
+                score.into_iter().for_each(|score| *score = (*score + score.abs() * gain).min(f32::MAX));
             }
         }
         let is_first = generated == usize::from(history.len() - generated == 1 && !self.first.is_empty());

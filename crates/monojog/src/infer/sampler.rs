@@ -5,6 +5,7 @@ use std::collections::{HashMap, HashSet};
 use monojog_cpu::{Level, Softmax};
 use monojog_ops::random_bits;
 
+use super::entropy::{EntropyFilters, TOP_H_TOKENS, top_h_count, total};
 use crate::{Error, GenerateOptions, Logprobs};
 
 /// Checked sampling settings.
@@ -17,6 +18,7 @@ pub struct Sampling {
     pub repetition_penalty: f32,
     pub presence_penalty: f32,
     pub frequency_penalty: f32,
+    pub by_entropy: EntropyFilters,
 }
 
 impl Sampling {
@@ -29,6 +31,7 @@ impl Sampling {
         repetition_penalty: 1.0,
         presence_penalty: 0.0,
         frequency_penalty: 0.0,
+        by_entropy: EntropyFilters::NONE,
     };
 
     /// These settings, overridden by those that `options` gives.
@@ -64,6 +67,7 @@ impl Sampling {
                 [-2.0, 2.0],
                 "from -2 to 2",
             )?,
+            by_entropy: self.by_entropy,
         })
     }
 }
@@ -113,8 +117,7 @@ impl Sampler {
         self.read(history);
         let Sampling { repetition_penalty: penalty, presence_penalty, frequency_penalty, .. } = self.settings;
         for &token in &self.seen {
-            let logit = &mut logits[token as usize];
-            *logit = if *logit < 0.0 { *logit * penalty } else { *logit / penalty };
+            penalise(&mut logits[token as usize], penalty);
         }
         self.replied
             .iter()
@@ -124,23 +127,28 @@ impl Sampler {
 
     /// The token at `position`.
     pub fn draw(&self, logits: &[f32], position: usize, softmax: &mut Softmax) -> Result<u32, Error> {
-        let (Sampling { temperature, top_k, top_p, min_p, .. }, logits) = (self.settings, self.choices(logits));
+        let Sampling { temperature, mut top_k, top_p, min_p, by_entropy, .. } = self.settings;
+        let logits = self.choices(logits);
         let largest = Softmax::largest(self.level, logits).ok_or(Error::NotFinite)?;
         let likeliest = || at_least(logits, largest).next().map_or(0, |(_, id)| id);
         if self.is_greedy() {
             return Ok(likeliest());
         }
         softmax.fill(self.level, logits, largest, temperature);
-        let (weights, share, has_top_k) =
-            (softmax.weights(), uniform(self.seed, position), (1..logits.len()).contains(&top_k));
-        if !has_top_k && top_p == 1.0 && min_p == 0.0 {
+        let (weights, share) = (softmax.weights(), uniform(self.seed, position));
+        if let Some(top_h) = by_entropy.top_h {
+            let count = top_h_count(&self::likeliest(weights, TOP_H_TOKENS), top_h);
+            top_k = if top_k == 0 { count } else { top_k.min(count) };
+        }
+        let has_top_k = (1..logits.len()).contains(&top_k);
+        if !has_top_k && top_p == 1.0 && min_p == 0.0 && by_entropy == EntropyFilters::NONE {
             let mut left = share * softmax.total();
             let first = pass_over(&mut left, softmax.sums().iter().copied()).map(|block| block * Softmax::BLOCK);
             let chosen = first.and_then(|first| Some(first + pass_over(&mut left, weights[first..].iter().copied())?));
             return Ok(chosen.map_or_else(likeliest, |id| id as u32));
         }
 
-        // The likeliest token has the weight 1, and passes every filter.
+        // The likeliest token has the weight 1, and passes each of the first filters.
         let (mut candidates, all): (Vec<_>, _) = if has_top_k {
             let candidates: Vec<_> =
                 at_least(logits, kth_largest(logits, top_k)).map(|(_, id)| (weights[id as usize], id)).collect();
@@ -156,6 +164,7 @@ impl Sampler {
             candidates.retain(|candidate| heaviest_first(candidate, &last).is_le());
         }
         candidates.retain(|(weight, _)| *weight >= min_p);
+        by_entropy.apply(&mut candidates);
         let chosen = pass_over(&mut (share * total(&candidates)), candidates.iter().map(|(weight, _)| *weight));
         Ok(chosen.map_or_else(likeliest, |index| candidates[index].1))
     }
@@ -183,6 +192,11 @@ impl Sampler {
     }
 }
 
+/// Lowers `logit` by a factor, whatever its sign.
+pub fn penalise(logit: &mut f32, penalty: f32) {
+    *logit = if *logit < 0.0 { *logit * penalty } else { *logit / penalty };
+}
+
 /// The `count` largest logits with their tokens, the largest first. None is -∞.
 pub fn likeliest(logits: &[f32], count: usize) -> Vec<(f32, u32)> {
     let count = count.min(logits.len());
@@ -206,10 +220,6 @@ fn last_of_nucleus(mut candidates: &mut [(f32, u32)], mut wanted: f64) -> (f32, 
         (candidates, wanted) = if weight >= wanted { (heavier, wanted) } else { (lighter, wanted - weight) };
     }
     candidates[0]
-}
-
-fn total(candidates: &[(f32, u32)]) -> f64 {
-    candidates.iter().map(|(weight, _)| f64::from(*weight)).sum()
 }
 
 /// The place of the weight that `left` runs out in. What is left of it stays.

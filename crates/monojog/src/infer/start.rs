@@ -59,9 +59,9 @@ impl Model {
         if let Some(tokenizer) = &self.tokenizer {
             end_tokens
                 .extend(stop.iter().filter_map(|stop| tokenizer.token_id(stop)).filter(|&id| tokenizer.is_special(id)));
-            end_tokens.sort_unstable();
-            end_tokens.dedup();
         }
+        end_tokens.sort_unstable();
+        end_tokens.dedup();
         // Some models have more output rows than their tokenizer has tokens.
         let choices = self.tokenizer.as_ref().map_or(usize::MAX, |tokenizer| tokenizer.vocabulary());
         let seed = options.seed.unwrap_or_else(|| fastrand::u64(..));
@@ -69,6 +69,7 @@ impl Model {
         // The rules could leave a grammar no token, or force an end that is to be ignored.
         let rules = if grammar.is_some() { Rules::default() } else { self.defaults.rules.clone() };
         let rules = if options.ignore_eos { Rules { last: Vec::new(), ..rules } } else { rules };
+        let rules = Rules { source: if input.source.is_empty() { ids } else { &input.source }[..].into(), ..rules };
         let before = if is_chat || !input.source.is_empty() { &[][..] } else { ids };
 
         let start = |index: usize| {

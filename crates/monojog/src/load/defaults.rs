@@ -1,22 +1,20 @@
 //! How a model's publisher wants it to generate.
 
 use monojog_models::Config;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::infer::{Beams, Ending, MOST_BEAMS, Rules, Sampling};
+use crate::infer::{Beams, Ending, EntropyFilters, MOST_BEAMS, Rules, Sampling};
 use crate::{Error, GenerateOptions, Kind};
 
 /// Settings of transformers that change a reply and that are not applied, each with its neutral value.
 const UNAPPLIED: &[(&str, f64)] = &[
     ("num_beam_groups", 1.0),
-    ("typical_p", 1.0),
-    ("epsilon_cutoff", 0.0),
-    ("eta_cutoff", 0.0),
     ("penalty_alpha", 0.0),
-    ("encoder_no_repeat_ngram_size", 0.0),
-    ("encoder_repetition_penalty", 1.0),
-    ("exponential_decay_length_penalty", 0.0),
-    ("sequence_bias", 0.0),
+    ("guidance_scale", 1.0),
+    ("dola_layers", 0.0),
+    ("force_words_ids", 0.0),
+    ("watermarking_config", 0.0),
 ];
 
 /// The most tokens in the reply of an encoder-decoder that states no limit.
@@ -63,7 +61,14 @@ impl Defaults {
             repetition_penalty: number("repetition_penalty")?,
             ..Default::default()
         };
-        let sampling = Sampling::NEUTRAL
+        let share = |key| Ok::<_, Error>(number(key)?.filter(|&share| share > 0.0 && share < 1.0));
+        let by_entropy = EntropyFilters {
+            top_h: number("top_h")?,
+            typical_p: share("typical_p")?,
+            epsilon_cutoff: share("epsilon_cutoff")?,
+            eta_cutoff: share("eta_cutoff")?,
+        };
+        let sampling = Sampling { by_entropy, ..Sampling::NEUTRAL }
             .with(&stated)
             .map_err(|error| Error::Invalid(format!("the model's generation settings are wrong: {error}")))?;
         let count = |key| Ok::<_, Error>(generation.whole(key, 0..=usize::MAX)?.unwrap_or(0));
@@ -84,9 +89,13 @@ impl Defaults {
             last: generation.token_ids("forced_eos_token_id")?,
             never: generation.token_ids("suppress_tokens")?,
             not_first: generation.token_ids("begin_suppress_tokens")?,
-            bad_words: generation
-                .list("bad_words_ids", "lists of token ids", |ids| serde_json::from_value(ids.clone()).ok())?
-                .unwrap_or_default(),
+            bad_words: parsed(generation, "bad_words_ids", "a list of lists of token ids")?.unwrap_or_default(),
+            biases: parsed(generation, "sequence_bias", "a list of token ids with biases")?.unwrap_or_default(),
+            hastening: parsed(generation, "exponential_decay_length_penalty", "a length and a factor")?,
+            source: Default::default(),
+            source_reward: number("encoder_repetition_penalty")?.filter(|&reward| reward > 0.0 && reward != 1.0),
+            source_ngram_size: count("encoder_no_repeat_ngram_size")?,
+            renormalises: generation.flag("renormalize_logits")?.unwrap_or(false),
         };
         // That length has the start token in it. A decoder's would have the prompt, and is seldom meant.
         let most = generation.whole("max_length", 0..=usize::MAX)?.map_or(REPLY_TOKENS, |length| length.max(2) - 1);
@@ -122,4 +131,9 @@ impl Defaults {
         };
         Sampling { temperature, ..self.sampling }.with(options)
     }
+}
+
+fn parsed<T: DeserializeOwned>(config: &Config, key: &str, what: &str) -> Result<Option<T>, Error> {
+    let parse = |value| T::deserialize(value).map_err(|_| config.problem(key, format!("must be {what}")).into());
+    config.get(key).map(parse).transpose()
 }
