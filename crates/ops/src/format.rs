@@ -54,12 +54,13 @@ impl FloatFormat {
         }
     }
 
-    /// The nearest number of this format.
+    /// The nearest number of this format, by way of f32: `half` drops the low bits of an f64, which turns near-ties into ties.
     pub fn round(self, number: f64) -> f64 {
+        let number = number as f32;
         match self {
-            Self::F32 => f64::from(number as f32),
-            Self::F16 => f16::from_f64(number).to_f64(),
-            Self::Bf16 => bf16::from_f64(number).to_f64(),
+            Self::F32 => number.into(),
+            Self::F16 => f16::from_f32(number).to_f64(),
+            Self::Bf16 => bf16::from_f32(number).to_f64(),
         }
     }
 }
@@ -137,4 +138,18 @@ pub struct Formats {
     pub activations: FloatFormat,
     /// Of the cached keys and values.
     pub cache: CacheFormat,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_least_bit_past_a_tie_rounds_up() {
+        for (format, step) in [(FloatFormat::F16, 0.5f64.powi(10)), (FloatFormat::Bf16, 0.5f64.powi(7))] {
+            let tie = 1.0 + step / 2.0;
+            assert_eq!(format.round(tie), 1.0);
+            assert_eq!(format.round(tie + f64::from(f32::EPSILON)), 1.0 + step);
+        }
+    }
 }

@@ -50,8 +50,8 @@ impl Dtype {
         let bytes = &mut bytes[..self.size()];
         match self {
             Self::Float(FloatFormat::F32) => bytes.copy_from_slice(&(number as f32).to_le_bytes()),
-            Self::Float(FloatFormat::F16) => bytes.copy_from_slice(&f16::from_f64(number).to_le_bytes()),
-            Self::Float(FloatFormat::Bf16) => bytes.copy_from_slice(&bf16::from_f64(number).to_le_bytes()),
+            Self::Float(FloatFormat::F16) => bytes.copy_from_slice(&f16::from_f32(number as f32).to_le_bytes()),
+            Self::Float(FloatFormat::Bf16) => bytes.copy_from_slice(&bf16::from_f32(number as f32).to_le_bytes()),
             Self::F64 => bytes.copy_from_slice(&number.to_le_bytes()),
             Self::Bool => bytes[0] = u8::from(number != f64::NEG_INFINITY),
         }
