@@ -80,3 +80,13 @@ def test_speculation(tiny, mode, sampling):
         assert [model.generate(prompt, **options) for prompt in prompts] == expected
         whole = prompts[-1] + expected[-1].tokens
         assert bits(model.logits(whole, last=1)) == bits(model.logits(whole)[-1])
+
+
+def test_an_early_start_needs_the_files_only_for_a_while(folder, mode):
+    early, usual = monojog.Model(folder, **mode, start_early=True), monojog.Model(folder, **mode)
+    before, reply = early.logits(IDS[:40]), early.generate(IDS[:40], **SAMPLING, no_speculation=True)
+    with open(folder / "model.safetensors", "r+b") as weights:
+        weights.write(bytes((folder / "model.safetensors").stat().st_size))
+    assert bits(before) == bits(usual.logits(IDS[:40]))
+    assert reply.tokens == usual.generate(IDS[:40], **SAMPLING).tokens
+    assert bits(early.logits(IDS[::-1])) == bits(usual.logits(IDS[::-1]))

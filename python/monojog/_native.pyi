@@ -128,6 +128,7 @@ class Model:
         cache_memory: int | None = None,
         cache_dir: _Path | None = None,
         cache_dir_size: int | None = None,
+        start_early: bool = False,
     ) -> Self: ...
     @property
     def info(self) -> dict[str, Any]: ...

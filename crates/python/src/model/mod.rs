@@ -71,7 +71,7 @@ impl Model {
 #[pymethods]
 impl Model {
     #[new]
-    #[pyo3(signature = (model = DEFAULT_MODEL.into(), *, adapter = None, device = "cpu", dtype = "auto", quant = None, kv_cache = None, threads = None, step_tokens = None, cache_memory = None, cache_dir = None, cache_dir_size = None))]
+    #[pyo3(signature = (model = DEFAULT_MODEL.into(), *, adapter = None, device = "cpu", dtype = "auto", quant = None, kv_cache = None, threads = None, step_tokens = None, cache_memory = None, cache_dir = None, cache_dir_size = None, start_early = false))]
     #[allow(clippy::too_many_arguments, reason = "they are Python's keywords")]
     fn new(
         py: Python<'_>,
@@ -86,13 +86,14 @@ impl Model {
         cache_memory: Option<&Bound<'_, PyAny>>,
         cache_dir: Option<PathBuf>,
         cache_dir_size: Option<&Bound<'_, PyAny>>,
+        start_early: bool,
     ) -> PyResult<Self> {
         let mut options = loading::options(adapter, dtype, quant, threads)?;
         options.device = device.parse().map_err(exception)?;
         options.kv_cache = kv_cache.map(str::parse).transpose().map_err(exception)?.unwrap_or_default();
         options.step_tokens = whole(step_tokens, "step_tokens")?.unwrap_or(options.step_tokens);
         options.cache_memory = whole(cache_memory, "cache_memory")?;
-        options.cache_dir = cache_dir;
+        (options.cache_dir, options.start_early) = (cache_dir, start_early);
         options.cache_dir_size =
             whole(cache_dir_size, "cache_dir_size")?.map_or(options.cache_dir_size, |size| size as u64);
         let engine = loading::open(py, &model, options, |name, options, _| monojog::Model::load(name, options))?;
