@@ -10,6 +10,7 @@ mod balance;
 
 mod cache;
 mod ceilings;
+mod errand;
 mod experts;
 mod export;
 mod hands;

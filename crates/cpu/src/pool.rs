@@ -16,7 +16,9 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 use std::{hint, io, mem, process};
 
+use crate::errand::{Errand, Expected};
 use crate::memory::Scratch;
+use crate::simd::Line;
 
 /// The most threads that a back end runs.
 pub const MAX_THREADS: usize = 1024;
@@ -35,6 +37,7 @@ type Job<'a> = dyn Fn(usize, &mut Scratch) + Sync + 'a;
 struct Share {
     items: AtomicU64,
     asleep: AtomicBool,
+    expected: Expected,
 }
 
 impl Share {
@@ -45,6 +48,20 @@ impl Share {
             (first < end).then(|| if own { items + 1 } else { items - (1 << 32) })
         });
         claimed.ok().map(halves).map(|(first, end)| if own { first } else { end - 1 } as usize)
+    }
+
+    /// Spins for a few microseconds, then offers the core to any thread that has real work.
+    fn spin_until(&self, errand: &mut Errand, ready: impl Fn() -> bool) -> bool {
+        for _ in 0..256 {
+            if ready() {
+                return true;
+            }
+            if !errand.advance(&self.expected) {
+                hint::spin_loop();
+            }
+        }
+        thread::yield_now();
+        false
     }
 }
 
@@ -92,10 +109,10 @@ impl Board {
     }
 
     fn serve(&self, me: usize) {
-        let (mut scratch, mut seen) = (Scratch::default(), 0);
+        let (mut scratch, mut errand, mut seen) = (Scratch::default(), Errand::default(), 0);
         while !self.closed.load(Acquire) {
             let idle_since = Instant::now();
-            while !spin_until(|| self.round.load(Acquire) != seen) {
+            while !self.shares[me].spin_until(&mut errand, || self.round.load(Acquire) != seen) {
                 if idle_since.elapsed() > AWAKE {
                     self.shares[me].asleep.store(true, SeqCst);
                     if self.round.load(SeqCst) == seen {
@@ -110,23 +127,12 @@ impl Board {
     }
 }
 
-/// Spins for a few microseconds, then offers the core to any thread that has real work.
-fn spin_until(ready: impl Fn() -> bool) -> bool {
-    for _ in 0..256 {
-        if ready() {
-            return true;
-        }
-        hint::spin_loop();
-    }
-    thread::yield_now();
-    false
-}
-
 /// The calling thread and its workers.
 pub struct Pool {
     board: Arc<Board>,
     workers: Vec<Thread>,
     scratch: Scratch,
+    errand: Errand,
     /// The process that the workers are in.
     process: u32,
     /// Takes the place of the workers.
@@ -144,7 +150,14 @@ impl Pool {
             closed: AtomicBool::new(false),
             panic: Mutex::new(None),
         });
-        Self { board, workers: Vec::new(), scratch: Scratch::default(), process: process::id(), openmp }
+        Self {
+            board,
+            workers: Vec::new(),
+            scratch: Scratch::default(),
+            errand: Errand::default(),
+            process: process::id(),
+            openmp,
+        }
     }
 
     /// # Safety
@@ -177,6 +190,14 @@ impl Pool {
         self.board.shares.len()
     }
 
+    /// Tells of a later job of so many `items`, each of which first reads the streams at its `starts`. A thread that has to
+    /// wait before then prefetches those of its first item. One that has none asks about the item past the last.
+    pub fn expect(&self, items: usize, starts: impl Fn(usize) -> [*const Line; 2]) {
+        for (owner, share) in self.board.shares.iter().enumerate() {
+            share.expected.set(starts((items * owner).div_ceil(self.threads())));
+        }
+    }
+
     /// Calls `job` once for each of `0..items`, and returns when all calls have.
     pub fn run(&mut self, items: usize, job: &Job<'_>) {
         if items <= 1 || self.threads() == 1 {
@@ -199,7 +220,7 @@ impl Pool {
             self.announce();
             board.work(0, &mut self.scratch);
         }
-        while !spin_until(|| board.unfinished.load(Acquire) == 0) {}
+        while !board.shares[0].spin_until(&mut self.errand, || board.unfinished.load(Acquire) == 0) {}
         if let Some(payload) = board.panic.lock().unwrap_or_else(PoisonError::into_inner).take() {
             panic::resume_unwind(payload);
         }

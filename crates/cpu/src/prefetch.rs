@@ -7,6 +7,8 @@ use crate::simd::Line;
 pub enum CacheLevel {
     First,
     Second,
+    /// The first, taking the line from any other core so that it can be written.
+    Owned,
 }
 
 /// Asks for the line at `address`, which need not be valid.
@@ -19,6 +21,10 @@ pub fn prefetch(address: *const u8, level: CacheLevel) {
         match level {
             CacheLevel::First => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
             CacheLevel::Second => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
+            // The few processors that lack it take it for no operation.
+            CacheLevel::Owned => {
+                std::arch::asm!("prefetchw [{}]", in(reg) address, options(readonly, nostack, preserves_flags))
+            }
         }
     }
     #[cfg(target_arch = "aarch64")]
@@ -30,6 +36,9 @@ pub fn prefetch(address: *const u8, level: CacheLevel) {
             }
             CacheLevel::Second => {
                 std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags))
+            }
+            CacheLevel::Owned => {
+                std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags))
             }
         }
     }

@@ -1,6 +1,6 @@
 //! Running a program on the rows of some chunks.
 
-use std::io;
+use std::{io, ptr};
 
 use monojog_ops::step::{Batch, Finish, Kernel, Layer, Projection};
 use monojog_ops::{Chunk, Formats, Stage, Value, WeightId};
@@ -85,7 +85,12 @@ impl<S: Simd> Compiled<S> {
             biases: Vec::new(),
             batch: &batch,
         };
+        // After the last of these comes the first of the next step.
+        let mut later_jobs = program.instructions.iter().filter_map(|next| next.kernel.projections()).cycle().skip(1);
         for (kernel, rows, is_observed) in batch.schedule(program) {
+            if let Some(next) = kernel.projections().and_then(|_| later_jobs.next()) {
+                step.expect(next);
+            }
             // SAFETY: the builder checked the widths, the buffers were sized above, and `Program` places no output
             // over a value that is still needed.
             unsafe {
@@ -172,6 +177,23 @@ struct Step<'a, S> {
 }
 
 impl<S: Simd> Step<'_, S> {
+    /// Lets waiting threads fetch the weights that they will start `projections` with.
+    fn expect(&self, projections: &[Projection]) {
+        let matrix = |layer: Layer| self.places.weights.matrix(layer.weight);
+        let strips = |projection: &Projection| matrix(projection.layer).strips();
+        let starts = |mut strip: usize| {
+            for projection @ &Projection { layer, finish, .. } in projections {
+                if strip < strips(projection) {
+                    let start = |layer| matrix(layer).block::<S>(strip, 0).0.at(0, 0).cast_const();
+                    return [start(layer), if let Finish::Gate(_, gate) = finish { start(gate) } else { ptr::null() }];
+                }
+                strip -= strips(projection);
+            }
+            [ptr::null(); 2]
+        };
+        self.pool.expect(projections.iter().map(strips).sum(), starts);
+    }
+
     /// Shows observers the values that `kernel` has just made.
     unsafe fn show(&self, kernel: &Kernel) {
         let outputs = kernel.outputs();

@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 use std::slice;
+use std::sync::atomic::{AtomicUsize, Ordering::AcqRel};
 
 use super::partial::Partial;
 use super::products::{BLOCK_KEYS, Keys, Operand, multiply_keys};
@@ -102,36 +103,31 @@ unsafe fn share_blocks<S: Simd, G: Group>(
     let (mut items, mut places, mut total) = (Vec::new(), Vec::new(), 0);
     let item_blocks =
         passes.iter().map(|pass| pass.blocks.len()).sum::<usize>().div_ceil(ITEMS_PER_THREAD * pool.threads());
-    for pass in passes {
+    for (index, pass) in passes.iter().enumerate() {
+        let first_item = items.len();
         let (start, end) = (total, pass.blocks.end.max(1));
         for first in (pass.blocks.start..end).step_by(item_blocks) {
             let blocks = first..end.min(first + item_blocks);
             let lines = total..total + blocks.len() * pass.result_lines();
             total = lines.end;
-            items.push((pass, blocks, lines));
+            items.push((index, blocks, lines));
         }
-        places.push(start..total);
+        places.push((start..total, AtomicUsize::new(items.len() - first_item)));
     }
     let [partials] = shared.split([total]);
     let partials = Shared::new(partials.as_mut_ptr());
-    // SAFETY: in each job, items have different parts of `partials` and of the output.
-    unsafe {
-        pool.run(items.len(), &|item, scratch| {
-            let (pass, blocks, lines) = &items[item];
-            pass.attend(
-                blocks.clone(),
-                scratch,
-                watch,
-                Some(slice::from_raw_parts_mut(partials.at(lines.start), lines.len())),
-            );
-        });
-        pool.run(passes.len(), &|item, _| {
-            let own = slice::from_raw_parts_mut(partials.at(places[item].start), places[item].len());
-            let (result, later) = own.split_at_mut(passes[item].result_lines());
-            passes[item].merge(result, later);
-            passes[item].write(result);
-        });
-    }
+    // SAFETY: items have different parts of `partials`, and the last of a group to finish has all of that group's.
+    pool.run(items.len(), &|item, scratch| unsafe {
+        let (index, blocks, lines) = &items[item];
+        let (pass, (all_lines, unfinished)) = (&passes[*index], &places[*index]);
+        let part = |lines: &Range<usize>| slice::from_raw_parts_mut(partials.at(lines.start), lines.len());
+        pass.attend(blocks.clone(), scratch, watch, Some(part(lines)));
+        if unfinished.fetch_sub(1, AcqRel) == 1 {
+            let (result, later) = part(all_lines).split_at_mut(pass.result_lines());
+            pass.merge(result, later);
+            pass.write(result);
+        }
+    });
 }
 
 /// One group's way through its keys.

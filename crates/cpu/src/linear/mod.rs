@@ -131,6 +131,12 @@ impl Item {
         let [sums, gate_sums, spare, added, gate_added] =
             scratch.split([sum_lines, sum_lines, 3 * BLOCK_LINES, sum_lines, sum_lines]);
         let Projection { layer, finish, output, .. } = projection;
+        // Claiming the next item waits for this one's stores, and another core may hold their lines.
+        let first_rows = self.rows.start..self.rows.end.min(self.rows.start + S::TILE_ROWS);
+        self.prefetch(output, first_rows.clone(), CacheLevel::Owned);
+        if let Finish::Onto(operand) = finish {
+            self.prefetch(operand, first_rows, CacheLevel::Second);
+        }
         // SAFETY: as for `project`.
         unsafe {
             if let Finish::Gate(_, gate) = finish {
@@ -153,9 +159,9 @@ impl Item {
                 #[inline(always)]
                 |rows, sums| {
                     let next_rows = rows.end..self.rows.end.min(rows.end + S::TILE_ROWS);
-                    self.prefetch(output, next_rows.clone());
+                    self.prefetch(output, next_rows.clone(), CacheLevel::Second);
                     if let Finish::Onto(operand) = finish {
-                        self.prefetch(operand, next_rows);
+                        self.prefetch(operand, next_rows, CacheLevel::Second);
                     }
                     self.finish(simd, projection, rows, [sums, added], [gate_sums, gate_added]);
                 },
@@ -181,11 +187,11 @@ impl Item {
     }
 
     #[inline(always)]
-    fn prefetch(&self, buffer: &Rows, rows: Range<usize>) {
+    fn prefetch(&self, buffer: &Rows, rows: Range<usize>, level: CacheLevel) {
         for row in rows {
             let strip = buffer.address(row, self.strip * STRIP);
             for byte in (0..STRIP * buffer.format.size()).step_by(size_of::<Line>()) {
-                prefetch(strip.wrapping_add(byte), CacheLevel::Second);
+                prefetch(strip.wrapping_add(byte), level);
             }
         }
     }

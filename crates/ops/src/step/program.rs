@@ -139,6 +139,11 @@ impl Kernel {
         }
     }
 
+    /// Its layers, if it is a job of those.
+    pub fn projections(&self) -> Option<&[Projection]> {
+        if let Self::Project { projections, .. } = self { Some(projections) } else { None }
+    }
+
     pub fn outputs(&self) -> Vec<Value> {
         match self {
             Self::Project { projections, .. } => projections.iter().map(|projection| projection.output).collect(),
