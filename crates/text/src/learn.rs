@@ -51,14 +51,8 @@ fn untrained() -> serde_json::Value {
 /// The `tokenizer.json` of a byte-level BPE with at most so many `entries`, learned from `texts`. With [`BYTE_ENTRIES`],
 /// each byte is its own id. The same texts give the same tokenizer.
 pub fn learn_tokenizer(texts: &[String], entries: usize) -> Result<String, Error> {
-    let mut description = untrained();
-    if entries > BYTE_ENTRIES {
-        let split = json!({ "type": "Split", "pattern": { "Regex": PIECES }, "behavior": "Isolated", "invert": false });
-        description["pre_tokenizer"] =
-            json!({ "type": "Sequence", "pretokenizers": [split, description["pre_tokenizer"]] });
-    }
-    let learn = || {
-        let mut tokenizer = tokenizers::Tokenizer::from_str(&description.to_string())?;
+    let learn = || -> tokenizers::Result<_> {
+        let mut tokenizer = tokenizers::Tokenizer::from_str(&untrained().to_string())?;
         if entries > BYTE_ENTRIES {
             let trainer = BpeTrainer::builder().vocab_size(entries - 1).min_frequency(2).show_progress(false);
             let trainer = trainer.initial_alphabet(letters().into_iter().collect()).build();
@@ -71,7 +65,14 @@ pub fn learn_tokenizer(texts: &[String], entries: usize) -> Result<String, Error
             tokenizer.with_model(model);
         }
         tokenizer.add_special_tokens([tokenizers::AddedToken::from(END_OF_TEXT, true)])?;
-        tokenizer.to_string(false)
+        Ok(serde_json::to_value(&tokenizer)?)
     };
-    contain(|| learn().map_err(|error| Error::Encode(error.to_string())))
+    let mut description = contain(|| learn().map_err(|error| Error::Encode(error.to_string())))?;
+    // This comes last to spare the library from compiling the pattern, which takes longer than a short text's merges.
+    if entries > BYTE_ENTRIES {
+        let split = json!({ "type": "Split", "pattern": { "Regex": PIECES }, "behavior": "Isolated", "invert": false });
+        description["pre_tokenizer"] =
+            json!({ "type": "Sequence", "pretokenizers": [split, description["pre_tokenizer"]] });
+    }
+    Ok(description.to_string())
 }
