@@ -25,6 +25,10 @@ Call = Callable[[], object]
 EMBEDDER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 
+class Seconds(float):
+    """What a call returns that has timed itself."""
+
+
 @dataclass
 class Case:
     input: str
@@ -33,8 +37,8 @@ class Case:
 
 
 class Setting:
-    def __init__(self, arguments: argparse.Namespace, scratch: Path) -> None:
-        self.arguments, self.scratch = arguments, scratch
+    def __init__(self, arguments: argparse.Namespace, scratch: Path, timed_calls: subprocess.Popen[str]) -> None:
+        self.arguments, self.scratch, self.timed_calls = arguments, scratch, timed_calls
         self.lines = {
             "English": arguments.english.read_text().splitlines(),
             "Bengali": arguments.bengali.read_text().splitlines(),
@@ -59,6 +63,13 @@ class Setting:
 
     def command(self, *words: str | Path | int, **environment: str) -> None:
         run([self.arguments.monojog, *words], **environment)
+
+    def rust(self, name: str, **fields: Any) -> Seconds:
+        """A call of the library, on the small model unless the fields name another."""
+        assert self.timed_calls.stdin and self.timed_calls.stdout
+        call = json.dumps({"name": name, "model": self.small} | fields, default=str)
+        print(call, file=self.timed_calls.stdin, flush=True)
+        return Seconds(self.timed_calls.stdout.readline())
 
     @contextmanager
     def server(self, model: Path | str, *flags: str) -> Iterator[Callable[..., bytes]]:
@@ -126,13 +137,18 @@ def loading(setting: Setting) -> Iterator[Case]:
     def peer(folder: Path) -> None:
         reference(folder)(**AutoTokenizer.from_pretrained(folder)("Hello", return_tensors="pt"))
 
-    for name in ["135M", "Gemma-3-1B"]:
+    def first_token(folder: Path, start_early: bool) -> None:
+        monojog.Model(folder, start_early=start_early).generate("Hello", max_tokens=1)
+
+    for name, start_early in [("135M", False), ("Gemma-3-1B", False), ("Gemma-3-1B", True)]:
         folder = setting.folder(name)
         ours: dict[str, Call] = {
-            "python": partial(lambda folder: monojog.Model(folder).generate("Hello", max_tokens=1), folder),
+            "python": partial(first_token, folder, start_early),
+            "rust": partial(setting.rust, "load", model=folder, text="Hello", max_tokens=1, start_early=start_early),
             "command": partial(setting.command, "run", "-m", folder, "--raw", "--max-tokens", 1, "Hello"),
         }
-        yield Case(f"{name}, to a token", ours, {"transformers": partial(peer, folder)})
+        what = f"{name}, {'with `start_early`' if start_early else 'to a token'}"
+        yield Case(what, ours, {"transformers": partial(peer, folder)})
 
 
 def tokenising(setting: Setting) -> Iterator[Case]:
@@ -141,10 +157,15 @@ def tokenising(setting: Setting) -> Iterator[Case]:
     model, peer = monojog.Model(setting.small), Tokenizer.from_file(str(setting.small / "tokenizer.json"))
     for count, language in [(1, "English"), (8000, "English"), (8000, "Bengali")]:
         text = "\n".join(setting.sentences(count, language))
-        calls = partial(model.encode, text), partial(lambda text: peer.encode_batch_fast([text])[0].ids, text)
-        yield Case(f"{len(text.encode()):,} bytes of {language}", {"python": calls[0]}, {"tokenizers": calls[1]})
+        ours: dict[str, Call] = {
+            "python": partial(model.encode, text),
+            "rust": partial(setting.rust, "encode", text=text),
+        }
+        theirs = partial(lambda text: peer.encode_batch_fast([text])[0].ids, text)
+        yield Case(f"{len(text.encode()):,} bytes of {language}", ours, {"tokenizers": theirs})
     ids = model.encode(text)
-    yield Case("Decoding those", {"python": partial(model.decode, ids)}, {"tokenizers": partial(peer.decode, ids)})
+    ours = {"python": partial(model.decode, ids), "rust": partial(setting.rust, "decode", ids=ids)}
+    yield Case("Decoding those", ours, {"tokenizers": partial(peer.decode, ids)})
 
 
 def templates(setting: Setting) -> Iterator[Case]:
@@ -152,10 +173,14 @@ def templates(setting: Setting) -> Iterator[Case]:
 
     model, peer = monojog.Model(setting.small), AutoTokenizer.from_pretrained(setting.small)
     for count in [1, 1001]:
-        turns = zip(cycle(["user", "assistant"]), setting.sentences(count), strict=False)
+        turns = list(zip(cycle(["user", "assistant"]), setting.sentences(count), strict=False))
         messages = [{"role": role, "content": content} for role, content in turns]
         theirs = partial(peer.apply_chat_template, messages, add_generation_prompt=True)
-        yield Case(f"{count:,} turns", {"python": partial(model.encode, messages)}, {"transformers": theirs})
+        ours: dict[str, Call] = {
+            "python": partial(model.encode, messages),
+            "rust": partial(setting.rust, "template", turns=turns),
+        }
+        yield Case(f"{count:,} turns", ours, {"transformers": theirs})
 
 
 def sampling(setting: Setting) -> Iterator[Case]:
@@ -170,6 +195,7 @@ def sampling(setting: Setting) -> Iterator[Case]:
             words: Command = ["run", "-m", folder, "--raw", "--ignore-eos", "--no-speculation", "--max-tokens", count]
             ours: dict[str, Call] = {
                 "python": partial(model.generate, "Hello", no_speculation=True, **keywords),
+                "rust": partial(setting.rust, "generate", model=folder, text="Hello", max_tokens=count, **options),
                 "command": partial(setting.command, *words, *flags, "Hello"),
                 "http": partial(post, "completions", prompt="Hello", **keywords),
             }
@@ -181,9 +207,12 @@ def sampling(setting: Setting) -> Iterator[Case]:
 def logits(setting: Setting) -> Iterator[Case]:
     model, peer = monojog.Model(setting.small), reference(setting.small)
     for count in [4, 4096]:
-        ours: Call = partial(lambda count: model.logits(random_ids(count)), count)
+        ours: dict[str, Call] = {
+            "python": partial(lambda count: model.logits(random_ids(count)), count),
+            "rust": partial(lambda count: setting.rust("logits", ids=random_ids(count)), count),
+        }
         theirs: Call = partial(lambda count: peer(tensor([random_ids(count)])).logits.float().numpy(), count)
-        yield Case(f"{count:,} tokens", {"python": ours}, {"transformers": theirs})
+        yield Case(f"{count:,} tokens", ours, {"transformers": theirs})
 
 
 def inspection(setting: Setting) -> Iterator[Case]:
@@ -207,6 +236,7 @@ def inspection(setting: Setting) -> Iterator[Case]:
             ]
             ours: dict[str, Call] = {
                 "python": partial(model.inspect, ids),
+                "rust": partial(setting.rust, "inspect", ids=ids),
                 "command": partial(setting.command, *words, setting.scratch / "seen.npz"),
                 "http": partial(post, "inspect", prompt=ids, top_k=1),
             }
@@ -220,6 +250,9 @@ def conversion(setting: Setting) -> Iterator[Case]:
         ours: dict[str, Call] = {
             "command": partial(lambda words: setting.command(*words, setting.fresh()), words),
             "python": partial(lambda *given: monojog.convert(given[0], setting.fresh(), quant=given[1]), *words[2:5:2]),
+            "rust": partial(
+                lambda **given: setting.rust("convert", out=setting.fresh(), **given), model=words[2], quant=quant
+            ),
         }
         peers: dict[str, Call] = {}
         if llama_cpp:
@@ -242,6 +275,7 @@ def evaluation(setting: Setting) -> Iterator[Case]:
         file = setting.file("text", setting.sentences(count))
         ours: dict[str, Call] = {
             "python": partial(model.eval, file.read_text()),
+            "rust": partial(setting.rust, "eval", text=file.read_text()),
             "command": partial(setting.command, "eval", "-m", setting.small, file),
         }
         tokens = len(model.encode(file.read_text()))
@@ -301,6 +335,7 @@ def embedding(setting: Setting) -> Iterator[Case]:
             words: list[str | Path] = ["embed", "-m", EMBEDDER, "--truncate", setting.file("texts", texts)]
             ours: dict[str, Call] = {
                 "python": partial(model.embed, texts, truncate=True),
+                "rust": partial(setting.rust, "embed", model=EMBEDDER, texts=texts),
                 "command": partial(setting.command, *words),
                 "http": partial(post, "embeddings", input=texts, truncate=True),
             }
@@ -326,6 +361,7 @@ def batch(setting: Setting) -> Iterator[Case]:
             "python": partial(
                 lambda file: model.batch(file, setting.fresh(), raw=True, ignore_eos=True, max_tokens=16), file
             ),
+            "rust": partial(lambda file: setting.rust("batch", file=file, out=setting.fresh(), max_tokens=16), file),
             "command": partial(
                 lambda *words: setting.command("batch", "-m", setting.small, "-o", setting.fresh(), *words),
                 file,

@@ -10,10 +10,11 @@ import tempfile
 import time
 from pathlib import Path
 from statistics import median
+from subprocess import PIPE, Popen
 
 import feature_cases
 import models
-from feature_cases import Call, Setting
+from feature_cases import Call, Seconds, Setting
 
 ENOUGH_SECONDS, LONG_SECONDS = 2, 15
 MOST_RUNS = 15
@@ -25,6 +26,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("bengali", type=Path, help="the same")
     models.add_arguments(parser)
     parser.add_argument("--monojog", type=Path, default=models.ROOT / "target/release/monojog")
+    parser.add_argument("--rust", type=Path, default=models.ROOT / "target/release/examples/timed_calls")
     parser.add_argument("--only", default="", help="a regular expression for the features")
     parser.add_argument("--alone", action="store_true", help="leave out the peers")
     return parser.parse_args()
@@ -37,8 +39,9 @@ def seconds(calls: dict[str, Call]) -> dict[str, float]:
         for name, call in calls.items():
             if sum(samples[name]) < (LONG_SECONDS if len(samples[name]) < 3 else ENOUGH_SECONDS):
                 start = time.perf_counter()
-                call()
-                samples[name].append(time.perf_counter() - start)
+                own = result if isinstance(result := call(), Seconds) else None
+                del result
+                samples[name].append(own or time.perf_counter() - start)
     return {name: median(times) for name, times in samples.items()}
 
 
@@ -49,15 +52,20 @@ def show(time_s: float | None) -> str:
 def main() -> None:
     arguments = parse_arguments()
     os.environ["OMP_WAIT_POLICY"] = "passive"
-    print("| Milliseconds | Input | Command | Python | HTTP | Peer | Which | Over the peer |\n" + "|---" * 8 + "|")
+    print(
+        "| Milliseconds | Input | Command | Rust | Python | HTTP | Peer | Which | Over the peer |\n" + "|---" * 9 + "|"
+    )
     for feature in feature_cases.FEATURES:
         if not re.search(arguments.only, feature.__name__):
             continue
-        with tempfile.TemporaryDirectory() as scratch:
-            for case in feature(Setting(arguments, Path(scratch))):
+        with (
+            tempfile.TemporaryDirectory() as scratch,
+            Popen(arguments.rust, stdin=PIPE, stdout=PIPE, text=True) as rust,
+        ):
+            for case in feature(Setting(arguments, Path(scratch), rust)):
                 times = seconds(case.ours | ({} if arguments.alone else case.peers))
                 peer = min((name for name in case.peers if name in times), key=times.__getitem__, default="")
-                ours = " | ".join(show(times.get(interface)) for interface in ("command", "python", "http"))
+                ours = " | ".join(show(times.get(interface)) for interface in ("command", "rust", "python", "http"))
                 # The peer is compared with the first interface, which is of its own kind.
                 ratio = f"{times[peer] / times[next(iter(case.ours))]:.2f}x" if peer else ""
                 name = feature.__name__.replace("_", " ").capitalize()
