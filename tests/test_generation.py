@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import monojog
-from checkpoints import END, edit_json, random_ids, run, save_llama, save_reciter
+from checkpoints import END, VOCABULARY, edit_json, random_ids, run, save_llama, save_reciter
 
 PROMPT = random_ids(12)
 
@@ -49,7 +49,9 @@ def test_tokens_that_the_model_forbids(folder, key):
             "suppress_tokens": free[:1],
         },
         lambda free: {"encoder_repetition_penalty": 9.0, "encoder_no_repeat_ngram_size": 2},
+        lambda free: {"sequence_bias": [[[free[0]], 50.0], [[free[0]], -10.0]]},
         lambda free: {"exponential_decay_length_penalty": [4, 1.6]},
+        lambda free: {"exponential_decay_length_penalty": [4.0, 1.6]},
         lambda free: {"renormalize_logits": True, "sequence_bias": [[free[1:3], 4.0]], "repetition_penalty": 1.5},
     ],
 )
@@ -83,6 +85,25 @@ def test_the_models_own_filters_follow_transformers(folder, settings):
     assert 0 < np.count_nonzero(expected) < len(expected) / 2
     assert np.array_equal(shares > 0, expected > 0)
     assert np.abs(shares - expected).max() < 0.03
+
+
+@pytest.mark.parametrize(
+    "key, value", [("top_h", 0), ("top_h", 5), ("typical_p", 0), ("encoder_repetition_penalty", -1)]
+)
+def test_a_setting_out_of_range_is_named(folder, key, value):
+    edit_json(folder / "generation_config.json", **{key: value})
+    with pytest.raises(ValueError, match=f"{key}.* must be"):
+        monojog.Model(folder)
+
+
+def test_renormalising_drops_a_beam_that_is_left_no_token(folder):
+    allowed = [5, 6, 7]
+    never = [token for token in range(VOCABULARY) if token not in allowed]
+    settings = {"suppress_tokens": never, "no_repeat_ngram_size": 2, "renormalize_logits": True}
+    edit_json(folder / "generation_config.json", **settings)
+    tokens = monojog.Model(folder).generate([5], max_tokens=7, num_beams=8).tokens
+    assert set(tokens) == set(allowed)
+    assert len(set(itertools.pairwise([5, *tokens]))) == 7
 
 
 def test_the_models_own_stop_strings_give_way_to_the_requests(tmp_path):

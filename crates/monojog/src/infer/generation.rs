@@ -71,7 +71,8 @@ impl Generation {
         sampler.read(&history[..history.len() - generated]);
         sampler.adjust(logits, history);
         self.rules.apply(logits, history, generated, generated + 1 == self.most_tokens, &self.end_tokens);
-        if self.rules.renormalises {
+        // A beam that is left no token is dropped.
+        if self.rules.renormalises && logits.iter().any(|&score| score > f32::NEG_INFINITY) {
             normalise(logits)?;
         }
         Ok(self.sampler.choices(logits))

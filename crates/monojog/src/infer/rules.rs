@@ -1,5 +1,6 @@
 //! What a model's publisher forbids or forces in a reply, as transformers applies it.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::sampler::penalise;
@@ -22,11 +23,12 @@ pub struct Rules {
     /// Runs of tokens that are never completed.
     pub bad_words: Vec<Vec<u32>>,
     /// Runs of tokens, and what is added to the score of the token that would complete each.
-    pub biases: Vec<(Vec<u32>, f32)>,
+    pub biases: BTreeMap<Vec<u32>, f32>,
     /// Once the reply is longer than so many tokens, each further one raises the end tokens by this factor.
-    pub hastening: Option<(usize, f32)>,
-    /// The prompt, or an encoder's input.
+    pub hastening: Option<(f32, f32)>,
+    /// The prompt or an encoder's input, and its distinct tokens. Each is empty unless a rule needs it.
     pub source: Arc<[u32]>,
+    pub rewarded: Arc<BTreeSet<u32>>,
     /// Its tokens are favoured by this factor.
     pub source_reward: Option<f32>,
     /// No run of this many of its tokens comes in the reply; 0 allows any.
@@ -36,6 +38,16 @@ pub struct Rules {
 }
 
 impl Rules {
+    /// These rules for a request whose prompt, or encoder's input, is `source`.
+    pub fn reading(self, source: &[u32]) -> Self {
+        let rewarded = self.source_reward.iter().flat_map(|_| source).copied().collect();
+        Self {
+            source: if self.source_ngram_size > 0 { source } else { &[] }.into(),
+            rewarded: Arc::new(rewarded),
+            ..self
+        }
+    }
+
     /// The changes that come before the penalties.
     pub fn favour(&self, scores: &mut [f32], history: &[u32]) {
         for (run, bias) in &self.biases {
@@ -43,10 +55,7 @@ impl Rules {
             last.and_then(|last| scores.get_mut(last)).into_iter().for_each(|score| *score += bias);
         }
         if let Some(reward) = self.source_reward {
-            let mut distinct = self.source.to_vec();
-            distinct.sort_unstable();
-            distinct.dedup();
-            for token in distinct {
+            for &token in self.rewarded.iter() {
                 scores.get_mut(token as usize).into_iter().for_each(|score| penalise(score, reward.recip()));
             }
         }
@@ -78,8 +87,8 @@ impl Rules {
                 forced.iter().for_each(|&token| set(scores, token, 0.0));
             }
         }
-        if let Some((start, factor)) = self.hastening.filter(|&(start, _)| generated > start) {
-            let gain = factor.powf((generated - start) as f32) - 1.0;
+        if let Some((start, factor)) = self.hastening.filter(|&(start, _)| generated as f32 > start) {
+            let gain = factor.powf(generated as f32 - start) - 1.0;
             for &token in end_tokens {
                 let score = scores.get_mut(token as usize).filter(|score| score.is_normal());
                 score.into_iter().for_each(|score| *score = (*score + score.abs() * gain).min(f32::MAX));

@@ -69,7 +69,7 @@ impl Model {
         // The rules could leave a grammar no token, or force an end that is to be ignored.
         let rules = if grammar.is_some() { Rules::default() } else { self.defaults.rules.clone() };
         let rules = if options.ignore_eos { Rules { last: Vec::new(), ..rules } } else { rules };
-        let rules = Rules { source: if input.source.is_empty() { ids } else { &input.source }[..].into(), ..rules };
+        let rules = rules.reading(if input.source.is_empty() { ids } else { &input.source });
         let before = if is_chat || !input.source.is_empty() { &[][..] } else { ids };
 
         let start = |index: usize| {

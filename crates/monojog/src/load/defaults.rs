@@ -1,5 +1,7 @@
 //! How a model's publisher wants it to generate.
 
+use std::collections::BTreeMap;
+
 use monojog_models::Config;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -62,9 +64,17 @@ impl Defaults {
             ..Default::default()
         };
         let share = |key| Ok::<_, Error>(number(key)?.filter(|&share| share > 0.0 && share < 1.0));
+        let positive = |key| match number(key)? {
+            Some(..=0.0) => Err(Error::from(generation.problem(key, "must be more than 0"))),
+            stated => Ok(stated),
+        };
+        let top_h = positive("top_h")?;
+        if top_h > Some(1.0) {
+            return Err(generation.problem("top_h", "must be 1 or less").into());
+        }
         let by_entropy = EntropyFilters {
-            top_h: number("top_h")?,
-            typical_p: share("typical_p")?,
+            top_h,
+            typical_p: positive("typical_p")?.filter(|&mass| mass < 1.0),
             epsilon_cutoff: share("epsilon_cutoff")?,
             eta_cutoff: share("eta_cutoff")?,
         };
@@ -81,6 +91,7 @@ impl Defaults {
                 _ => Ending::Unlikely,
             },
         };
+        let biases = parsed::<Vec<_>>(generation, "sequence_bias", "a list of token ids with biases")?;
         let rules = Rules {
             min_length: count("min_length")?,
             min_new_tokens: count("min_new_tokens")?,
@@ -90,10 +101,11 @@ impl Defaults {
             never: generation.token_ids("suppress_tokens")?,
             not_first: generation.token_ids("begin_suppress_tokens")?,
             bad_words: parsed(generation, "bad_words_ids", "a list of lists of token ids")?.unwrap_or_default(),
-            biases: parsed(generation, "sequence_bias", "a list of token ids with biases")?.unwrap_or_default(),
+            biases: BTreeMap::from_iter(biases.unwrap_or_default()),
             hastening: parsed(generation, "exponential_decay_length_penalty", "a length and a factor")?,
             source: Default::default(),
-            source_reward: number("encoder_repetition_penalty")?.filter(|&reward| reward > 0.0 && reward != 1.0),
+            rewarded: Default::default(),
+            source_reward: positive("encoder_repetition_penalty")?.filter(|&reward| reward != 1.0),
             source_ngram_size: count("encoder_no_repeat_ngram_size")?,
             renormalises: generation.flag("renormalize_logits")?.unwrap_or(false),
         };

@@ -42,8 +42,9 @@ pub struct LoadOptions {
     pub cache_dir: Option<PathBuf>,
     /// The bytes that it may hold. The default is 10 GB.
     pub cache_dir_size: u64,
-    /// Returns before the weights have been copied into memory, and reads them from their files until about 16 tokens
-    /// into the first reply. That reply starts sooner; the files must not be overwritten until then.
+    /// Returns before the weights have been copied into memory, and reads them from their files until 16 steps after
+    /// the first answer, which comes sooner. The files must not be overwritten until then. A step decodes one token or
+    /// one guessed run of them, or reads up to `step_tokens`.
     pub start_early: bool,
     /// Where the Hub and its cache are. The default follows the `HF_*` environment variables.
     pub hub: HubSettings,
